@@ -1,0 +1,64 @@
+"""Puts the parts together. Every host starts its service here."""
+
+import gc
+import os
+import sys
+import time
+
+from slotwise import engines
+from slotwise.core.adapters.registry import Registry
+from slotwise.core.adapters.store import Store
+from slotwise.core.logs import log
+from slotwise.core.processes import Reaper
+from slotwise.core.service import Service
+from slotwise.dialects.router import Router
+from slotwise.settings.findings import masked
+from slotwise.settings.model import OUTPUT_FORMATS, Settings
+from slotwise.usercode.discovery import discover
+from slotwise.usercode.loader import CodeLoader
+
+NO_CALLS_HOME = {
+    "OPT_OUT_TRACKING": "true",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+async def start(settings: Settings, files: Store) -> Service:
+    """Load the model, on the event loop that will serve it."""
+    began = time.monotonic()
+    # The tokenizer's own thread pool only spins when it is given one text at a time.
+    for name, value in {**NO_CALLS_HOME, "TOKENIZERS_PARALLELISM": "false"}.items():
+        os.environ.setdefault(name, value)
+    if settings.hf_token:
+        os.environ["HF_TOKEN"] = settings.hf_token.get_secret_value()
+    if str(settings.model_dir) not in sys.path:
+        sys.path.append(str(settings.model_dir))  # as DJL does, for what model.py imports
+
+    # Before the engine, so that a mistake in model.py or a template costs seconds, not minutes.
+    named = settings.output_formatter
+    functions = discover(settings.model_dir, None if named in OUTPUT_FORMATS else named)
+    settings.read_chat_template()
+
+    model = masked("model_id", settings.model)
+    log.info("loading %s on the %s engine, in %s mode", model, settings.engine, settings.mode)
+    reaper = Reaper() if settings.engine != "torch" else None
+    engine = await engines.load(settings)
+    try:
+        router = Router(settings, engine.info)
+        loader = CodeLoader(settings, engine.info, router, lambda: list(adapters.entries))
+        adapters: Registry = Registry(settings, engine, files, loader)
+        code = loader.build(functions)
+        await adapters.start()
+        service = Service(settings, engine, router, adapters, code)
+    except BaseException:
+        await engine.close()
+        raise
+    if reaper:
+        reaper.settle()
+    # Without this, each full collection walks torch's millions of objects and stalls every stream.
+    gc.collect()
+    gc.freeze()
+    log.info("ready in %.1f s", time.monotonic() - began)
+    return service

@@ -1,0 +1,125 @@
+"""Keeps at most so many adapters in the engine, and never unloads one that is in use."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+
+from slotwise.core.adapters.registration import Registration
+from slotwise.core.errors import EngineDeadError, RequestError, describe, show
+from slotwise.core.logs import label, log
+from slotwise.core.types import Engine
+
+
+class Residency:
+    """One task does all loading and unloading, in order, so no caller can cut it short."""
+
+    def __init__(self, engine: Engine, capacity: int, delete: Callable[[Path], None]) -> None:
+        self._engine, self.capacity, self._delete = engine, capacity, delete
+        self._loaded: dict[Registration, None] = {}  # least recently used first
+        self._wanted: dict[Registration, list[asyncio.Future[None]]] = {}
+        self._discarded: list[Registration] = []
+        # While others wait for room, this one takes no new sequences. Else busy tenants would
+        # keep their places for ever.
+        self._draining: Registration | None = None
+        self._changed = asyncio.Event()
+        self._worker: asyncio.Task[None] | None = None
+
+    def has_room(self, evicting: bool) -> bool:
+        """Whether an adapter could be loaded without waiting for a sequence to end."""
+        if self._draining:
+            return False
+        return len(self._loaded) < self.capacity or (evicting and self._idle() is not None)
+
+    async def enter(self, entry: Registration) -> None:
+        """Wait until the adapter is in the engine, and keep it there until `leave`."""
+        if entry in self._loaded and entry is not self._draining:
+            self._use(entry)
+            return
+        ready = asyncio.get_running_loop().create_future()
+        self._wanted.setdefault(entry, []).append(ready)
+        self._wake()
+        try:
+            await ready
+        except asyncio.CancelledError:
+            if not ready.cancelled() and not ready.exception():
+                self.leave(entry)
+            self._changed.set()
+            raise
+
+    def leave(self, entry: Registration) -> None:
+        entry.running -= 1
+        if not entry.running:
+            self._changed.set()
+
+    def discard(self, entry: Registration) -> None:
+        """Unload a registration that no request holds, and delete its copy."""
+        self._discarded.append(entry)
+        self._wake()
+
+    def _use(self, entry: Registration) -> None:
+        entry.running += 1
+        self._loaded[entry] = self._loaded.pop(entry)
+
+    def _idle(self) -> Registration | None:
+        idle = [entry for entry in self._loaded if not entry.running and not entry.pin]
+        return min(idle, key=lambda entry: not entry.retired, default=None)
+
+    def _wake(self) -> None:
+        self._changed.set()
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.get_running_loop().create_task(self._work())
+
+    async def _work(self) -> None:
+        while self._wanted or self._discarded:
+            if self._discarded:
+                entry = self._discarded.pop()
+                await self._unload(entry)
+                assert entry.adapter
+                await asyncio.to_thread(self._delete, entry.adapter.path)
+                continue
+            entry = next(iter(self._wanted))
+            failure = await self._load(entry)
+            for ready in self._wanted.pop(entry):
+                if ready.done():
+                    continue
+                if failure:
+                    ready.set_exception(RequestError(failure.message, failure.status))
+                else:
+                    self._use(entry)
+                    ready.set_result(None)
+
+    def _is_awaited(self, entry: Registration) -> bool:
+        return not all(ready.done() for ready in self._wanted[entry])
+
+    async def _load(self, entry: Registration) -> RequestError | None:
+        assert entry.adapter
+        while entry not in self._loaded and self._is_awaited(entry):
+            if len(self._loaded) < self.capacity:
+                self._draining = None
+                try:
+                    await self._engine.load_adapter(entry.adapter)
+                except EngineDeadError as error:
+                    return error
+                except Exception as error:
+                    reason = f"the engine cannot load it: {error}"
+                    return RequestError(f"adapter {show(entry.name)} is unusable: {reason}", 424)
+                self._loaded[entry] = None
+                log.info("adapter %s loaded", label(entry.name))
+            elif idle := self._idle():
+                await self._unload(idle)
+            else:
+                if self._draining is None or self._draining.pin:
+                    self._draining = next((e for e in self._loaded if not e.pin), None)
+                self._changed.clear()
+                await self._changed.wait()
+        self._draining = None
+        return None
+
+    async def _unload(self, entry: Registration) -> None:
+        assert entry.adapter
+        if entry in self._loaded:
+            del self._loaded[entry]
+            try:
+                await self._engine.unload_adapter(entry.adapter)
+            except Exception as error:
+                log.warning("adapter %s was not unloaded: %s", label(entry.name), describe(error))

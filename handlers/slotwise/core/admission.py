@@ -1,0 +1,254 @@
+"""The only way to a Request: nothing reaches an engine that was not checked here."""
+
+import itertools
+import re
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from slotwise.core import limits, logs, payloads
+from slotwise.core.call import Call
+from slotwise.core.chat import TemplateRenderer
+from slotwise.core.checks import boolean, integer, list_of, number, one_of, phrase, wrong
+from slotwise.core.errors import RequestError
+from slotwise.core.generation import Generation, TextRules
+from slotwise.core.hooks import RequestContext
+from slotwise.core.options import SEED, OptionReader
+from slotwise.core.tensors import Tensor
+from slotwise.core.text import Vocabulary
+from slotwise.core.types import Adapter, EngineInfo, Json, LogitsHook, RenderedChat, Request
+from slotwise.settings.model import Settings
+
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+_FROM_GENERATION_CONFIG = ("top_p", "top_k", "min_p", "repetition_penalty")
+_POSITIVE = integer(1)
+_TRUNCATION = integer(-1)
+_SIDE = one_of("left", "right")
+_TEMPERATURE = number(0, 1000)
+_STOPS = list_of(phrase, limits.STOP_STRINGS)
+_TIMEOUT = number(0, 1e9, above=True)
+
+
+@dataclass(slots=True)
+class _Prompt:
+    text: str | None
+    token_ids: list[int]
+    embeds: Tensor | None = None
+
+
+def _trace_headers(headers: dict[str, str]) -> dict[str, str] | None:
+    """Keep a W3C trace context. The standard says to ignore a malformed one."""
+    parent = headers.get("traceparent", "").strip()
+    if not _TRACEPARENT.fullmatch(parent):
+        return None
+    state = headers.get("tracestate")
+    return {"traceparent": parent, **({"tracestate": state[:512]} if state else {})}
+
+
+class Admission:
+    def __init__(self, info: EngineInfo, settings: Settings) -> None:
+        self._info = info
+        self._warn_unknown = settings.unknown_parameters == "warn"
+        self.vocabulary = Vocabulary(info.tokenizer)
+        self._options = OptionReader(info)
+        self._render_chat = info.render_chat or TemplateRenderer(
+            info.tokenizer,
+            self.vocabulary,
+            settings.read_chat_template(),
+            as_parts=settings.chat_template_content_format == "openai",
+        )
+        self._key_prefix, self._keys = uuid.uuid4().hex[:6], itertools.count()
+
+    def admit(
+        self,
+        call: Call,
+        headers: dict[str, str],
+        context: RequestContext,
+        adapters: Sequence[Adapter | None],
+        logits_hook: LogitsHook | None,
+    ) -> tuple[list[Generation], float | None]:
+        """Return the request's sequences and its own timeout. The cheap checks come first."""
+        fields = call.fields
+        count = len(call.prompts) or 1
+        self._check_counts(call, count, len(adapters))
+        max_name, min_name = fields.spelling("max_tokens"), fields.spelling("min_tokens")
+        max_tokens = fields.take("max_tokens", _POSITIVE)
+        max_length = fields.take("max_length", _POSITIVE)
+        temperature = self._temperature(call)
+        rules = TextRules(
+            fields.take("stop", _STOPS, ()),
+            fields.take("include_stop_str_in_output", boolean, False),
+            fields.take("skip_special_tokens", boolean, True),
+        )
+        add_special = fields.take("add_special_tokens", boolean, True)
+        truncate = fields.take("truncate_prompt_tokens", _TRUNCATION)
+        keep_start = fields.take("truncation_side", _SIDE) == "right"
+        timeout = fields.take("timeout", _TIMEOUT)
+        sent = None
+        if information := fields.take("additional_information", payloads.read_information):
+            sent, context.additional_information = information
+        options = self._read_options(call, temperature)
+        seed, priority = options.pop("seed", -1), options.pop("priority", 0)
+        cache_salt = options.pop("cache_salt", None) or None
+        self._check_features(call)
+        self._refuse_unknown(call)
+
+        if call.chat:
+            self._check_size("messages", _characters(call.chat.messages), truncate)
+            chat = self._render_chat(call.chat, call.guide)
+            prompts = [_Prompt(None, chat.token_ids)]
+            rules.skip_special &= not chat.keep_special_tokens
+        else:
+            chat = RenderedChat([], call.guide)
+            prompts = [self._prompt(call, one, add_special, truncate) for one in call.prompts]
+
+        generations: list[Generation] = []
+        for number_, prompt in enumerate(prompts):
+            if truncate is not None:
+                self._truncate(prompt, truncate, keep_start, max_tokens or call.max_tokens)
+            length = prompt.embeds.shape[0] if prompt.embeds else len(prompt.token_ids)
+            budget = self._budget(call, length, max_tokens, max_length)
+            if options.get("min_tokens", 0) > budget:
+                raise wrong(min_name, f"at most {max_name} ({budget})", options["min_tokens"])
+            adapter = adapters[number_ % len(adapters)]
+            own = context
+            if len(adapters) > 1:
+                name = adapter.name if adapter else None
+                own = RequestContext(context.id, name, context.additional_information)
+            for choice in range(call.sequences):
+                request = Request(
+                    key=f"{logs.label(context.id)}-{self._key_prefix}{next(self._keys):x}",
+                    context=own,
+                    token_ids=prompt.token_ids,
+                    embeds=prompt.embeds,
+                    max_tokens=budget,
+                    temperature=temperature,
+                    seed=None if seed == -1 else (seed + choice) % 2**63,
+                    logprobs=call.logprobs,
+                    prompt_logprobs=call.prompt_logprobs,
+                    options=options,
+                    guide=chat.guide,
+                    adapter=adapter,
+                    priority=priority,
+                    cache_salt=cache_salt,
+                    trace_headers=_trace_headers(headers),
+                    extra_args=sent,
+                    logits_hook=logits_hook,
+                    hints=chat.hints,
+                )
+                parser = chat.new_parser() if chat.new_parser else None
+                index = len(generations)
+                generations.append(
+                    Generation(index, number_, prompt.text, request, rules, self.vocabulary, parser)
+                )
+        return generations, timeout
+
+    def _check_counts(self, call: Call, prompts: int, adapters: int) -> None:
+        if prompts * call.sequences > limits.SEQUENCES:
+            raise RequestError(
+                f"{prompts} prompts times n={call.sequences} is more than "
+                f"the limit of {limits.SEQUENCES} sequences",
+                param="n",
+            )
+        if adapters not in (1, prompts):
+            raise RequestError(
+                f"adapters has {adapters} names for {prompts} prompts; send one, or one for each",
+                param="adapters",
+            )
+
+    def _temperature(self, call: Call) -> float:
+        given: float | None = call.fields.take("temperature", _TEMPERATURE)
+        samples = call.fields.take("do_sample", boolean, call.samples)
+        if samples is False or (samples is None and given is None):
+            return 0.0
+        if given is None:
+            config = self._info.generation_config if call.use_generation_config else {}
+            return float(config.get("temperature", 1.0))
+        return given
+
+    def _read_options(self, call: Call, temperature: float) -> Json:
+        info = self._info
+        if not temperature and "seed" not in info.options:
+            call.fields.take("seed", SEED)  # greedy decoding is repeatable on any engine
+        options = self._options.read(call.fields)
+        if call.use_generation_config:
+            for name in _FROM_GENERATION_CONFIG:
+                if name in info.generation_config and name in info.options:
+                    options.setdefault(name, info.generation_config[name])
+        return options
+
+    def _check_features(self, call: Call) -> None:
+        embeds = call.prompt_field == "prompt_embeds"
+        if embeds:
+            self._options.require("prompt_embeds")
+        if call.guide:
+            self._options.require("structured_outputs", call.guide.source)
+        if call.prompt_logprobs is not None:
+            name = "prompt_logprobs (or decoder_input_details)"
+            self._options.require("prompt_logprobs", name)
+            if embeds:
+                raise RequestError(f"{name} cannot be used with prompt_embeds")
+
+    def _refuse_unknown(self, call: Call) -> None:
+        if names := call.fields.names():
+            error = call.fields.unknown(names[0], self._options.honoured)
+            if not (self._warn_unknown or call.lenient):
+                raise error
+            others = f" (and {', '.join(names[1:6])[:200]})" if names[1:] else ""
+            logs.about_request(f"ignored: {error.message}{others}")
+
+    def _check_size(self, name: str, characters: int, truncate: int | None) -> None:
+        """Refuse text that cannot fit, without the seconds that tokenising it would take."""
+        context = self._info.context_length
+        if truncate is None and characters > context * self.vocabulary.longest_token:
+            raise RequestError(
+                f"{name} is {characters} characters long, far past the limit of {context} tokens",
+                param=name,
+            )
+
+    def _prompt(self, call: Call, value: Any, add_special: bool, truncate: int | None) -> _Prompt:
+        name = call.prompt_field
+        if name == "prompt_embeds":
+            if truncate is not None:
+                raise RequestError("truncate cannot be used with prompt_embeds", param="truncate")
+            return _Prompt("", [], payloads.read_embeds(value, self._info))
+        if isinstance(value, str):
+            self._check_size(name, len(value), truncate)
+            return _Prompt(value, self.vocabulary.encode(value, special=add_special))
+        size = self._info.vocab_size
+        for token in value:
+            if type(token) is not int or not 0 <= token < size:
+                raise wrong(f"each token id in {name}", f"an integer in [0, {size - 1}]", token)
+        return _Prompt(None, value)
+
+    def _truncate(self, prompt: _Prompt, keep: int, keep_start: bool, reserve: int | None) -> None:
+        if keep == 0:
+            raise wrong("truncate_prompt_tokens", "at least 1, or -1 for what fits", keep)
+        if keep == -1:
+            keep = max(self._info.context_length - (reserve or 1), 1)
+        prompt.token_ids = prompt.token_ids[:keep] if keep_start else prompt.token_ids[-keep:]
+
+    def _budget(self, call: Call, length: int, asked: int | None, max_length: int | None) -> int:
+        """Work out how many tokens may follow a prompt of `length`."""
+        name, context = call.prompt_field, self._info.context_length
+        if not length:
+            raise RequestError(f"{name} has no tokens", param=name)
+        if length >= context:
+            raise RequestError(
+                f"{name} is {length} tokens long; the limit is {context}, output included",
+                param=name,
+            )
+        if max_length is not None:
+            if max_length <= length:
+                raise wrong("max_length", f"above the prompt's {length} tokens", max_length)
+            asked = min(asked or max_length, max_length - length)
+        return min(asked or call.max_tokens or context, context - length)
+
+
+def _characters(messages: list[Json]) -> int:
+    contents = [message.get("content") or "" for message in messages]
+    return sum(
+        len(content) if isinstance(content, str) else sum(len(part["text"]) for part in content)
+        for content in contents
+    )

@@ -1,0 +1,102 @@
+"""One request from arrival to its last byte: who it is, what it holds, and how it ended."""
+
+import asyncio
+import time
+import uuid
+
+from slotwise.core import limits
+from slotwise.core.adapters.registration import Registration
+from slotwise.core.call import Incoming, Reply
+from slotwise.core.checks import short_string
+from slotwise.core.errors import RequestError
+from slotwise.core.generation import Generation
+from slotwise.core.hooks import RequestContext
+from slotwise.core.logs import label
+from slotwise.core.mailbox import JSON, Mailbox
+from slotwise.core.metrics import Outcome
+from slotwise.core.types import Json
+
+CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
+_ID_HEADERS = ("x-request-id", "x-amzn-sagemaker-inference-id")
+CLOSED = 499  # nginx's status for a request that its own side gave up
+
+
+def body_id(body: Json) -> str | None:
+    nested = body.get("parameters")
+    value = body.get("request_id")
+    if value is None and isinstance(nested, dict):
+        value = nested.get("request_id")
+    return None if value is None else short_string("request_id", value) or None
+
+
+class Exchange:
+    def __init__(self, incoming: Incoming, box: Mailbox) -> None:
+        self.box = box
+        self.arrived = time.monotonic()
+        self._header_id = next(filter(None, map(incoming.headers.get, _ID_HEADERS)), None)
+        self.context = RequestContext(self._header_id or incoming.host_id or str(uuid.uuid4()))
+        self.held: list[Registration | None] = []
+        self.generations: list[Generation] = []
+        self.reply: Reply | None = None
+        self.every_token = False
+        self.task: asyncio.Task[bytes] | None = None
+        self.timer: asyncio.TimerHandle | None = None
+        self.stopped_by: RequestError | None = None
+
+    def identify(self, body: Json) -> None:
+        if given := body_id(body):
+            self.box.body_id = given
+            self.context.id = self._header_id or given
+
+    @property
+    def adapter_label(self) -> str | None:
+        names = dict.fromkeys(label(held.name) for held in self.held if held)
+        return ",".join(names)[: 2 * limits.ID_LENGTH] or None
+
+    def set_headers(self, content_type: str = JSON) -> None:
+        request_id, adapter = label(self.context.id), self.adapter_label
+        attributes = f"request_id={request_id}" + (f";adapter={adapter}" if adapter else "")
+        self.box.headers = {
+            "Content-Type": content_type,
+            "X-Request-Id": request_id,
+            CUSTOM_ATTRIBUTES: attributes,
+        }
+
+    def stop(self, error: RequestError) -> bool:
+        """End the request with `error`, unless it is already ending. Call it on the loop."""
+        if self.stopped_by or not self.task or self.task.done():
+            return False
+        self.stopped_by = error
+        self.task.cancel()
+        return True
+
+    def expire_after(self, seconds: float) -> None:
+        if self.timer:
+            self.timer.cancel()
+        error = RequestError(f"the request passed its timeout of {seconds:g} s", 408, "timeout")
+        remaining = self.arrived + seconds - time.monotonic()
+        self.timer = asyncio.get_running_loop().call_later(remaining, self.stop, error)
+
+    def outcome(self, error: RequestError | None, with_prompt: bool) -> Outcome:
+        generations = self.generations
+        begun = [one for one in generations if one.first_token_at]
+        if error:
+            finish = {408: "timeout", CLOSED: "abort"}.get(error.status, "error")
+        else:
+            finish = (generations[0].finish if generations else None) or "none"
+        prompts = {one.prompt_index: one.request.prompt_length for one in generations}
+        return Outcome(
+            id=label(self.context.id),
+            adapter=self.adapter_label,
+            status=error.status if error else 200,
+            finish=finish,
+            prompt_tokens=sum(prompts.values()),
+            output_tokens=sum(len(one.ids) for one in generations),
+            queue_seconds=min((one.scheduled_at - self.arrived for one in begun), default=None),
+            first_token_seconds=min(
+                (one.first_token_at - self.arrived for one in begun), default=None
+            ),
+            total_seconds=time.monotonic() - self.arrived,
+            error=error.message if error else None,
+            prompt=generations[0].prompt_text if with_prompt and generations else None,
+        )

@@ -1,0 +1,167 @@
+"""One sequence as it grows: engine steps in; text, scores and a finish reason out."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from slotwise.core.errors import RequestError
+from slotwise.core.text import Detokenizer, StopStrings, Vocabulary
+from slotwise.core.types import ChatParser, Engine, Ranked, Request, Step, Top
+
+NO_TOKEN = -1
+
+
+@dataclass(slots=True)
+class TextRules:
+    stop: Sequence[str] = ()
+    include_stop: bool = False
+    skip_special: bool = True
+
+
+class Pulse:
+    """Counts what the engine owes and what it has delivered, for the stall watchdog."""
+
+    __slots__ = ("running", "steps")
+
+    def __init__(self) -> None:
+        self.running = self.steps = 0
+
+
+class Generation:
+    def __init__(
+        self,
+        index: int,
+        prompt_index: int,
+        prompt_text: str | None,
+        request: Request,
+        rules: TextRules,
+        vocabulary: Vocabulary,
+        parser: ChatParser | None = None,
+    ) -> None:
+        self.index, self.prompt_index = index, prompt_index
+        self.request, self.vocabulary, self.parser = request, vocabulary, parser
+        self._prompt_text = prompt_text
+        self._include_stop = rules.include_stop
+        self._detokenizer = Detokenizer(vocabulary, rules.skip_special)
+        self._stops = StopStrings(rules.stop, rules.include_stop) if rules.stop else None
+        # One entry a token. `tops` stays empty unless alternatives were asked for.
+        self.ids: list[int] = []
+        self.pieces: list[str] = []
+        self.logprobs: list[float | None] = []
+        self.tops: list[Top] = []
+        # The newest record. Its token is NO_TOKEN if the engine ended on a step without one.
+        self.token = NO_TOKEN
+        self.piece = ""
+        self.logprob: float | None = None
+        self.finish: str | None = None  # length, eos_token, stop_sequence, or an engine's own word
+        self.stop_reason: str | int | None = None
+        self.prompt_logprobs: list[Ranked | None] | None = None
+        self.cached_tokens = 0
+        self.scheduled_at = self.first_token_at = 0.0
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces) if self.pieces else self.piece
+
+    @property
+    def prompt_text(self) -> str:
+        if self._prompt_text is None:
+            self._prompt_text = self.vocabulary.decode(self.request.token_ids)
+        return self._prompt_text
+
+    def scored_prompt(self) -> list[tuple[int, float | None, Ranked | None]]:
+        """List the prompt's tokens, with their scores and rivals where the engine gave them."""
+        tokens = self.request.token_ids
+        positions = self.prompt_logprobs or [None] * len(tokens)
+        return [
+            (token, ranked[token][0] if ranked and token in ranked else None, ranked)
+            for token, ranked in zip(tokens, positions, strict=False)
+        ]
+
+    @property
+    def mean_logprob(self) -> float:
+        return sum(logprob or 0.0 for logprob in self.logprobs) / max(len(self.logprobs), 1)
+
+    async def run(
+        self, engine: Engine, pulse: Pulse, emit: "Callable[[Generation], None] | None"
+    ) -> None:
+        """Generate to the end, calling `emit` once a token."""
+        request, ids, stops = self.request, self.ids, self._stops
+        detokenize, most = self._detokenizer.step, request.max_tokens
+        least = request.options.get("min_tokens", 0)
+        self.scheduled_at = time.monotonic()
+        steps = engine.generate(request)
+        pulse.running += 1
+        try:
+            async for step in steps:
+                pulse.steps += 1
+                tokens = step.token_ids
+                if not ids:
+                    self._note_start(step)
+                for position, token in enumerate(tokens):
+                    ids.append(token)
+                    finish = step.finish if position == len(tokens) - 1 else None
+                    if finish == "stop" and self._is_silent_end(token, engine):
+                        piece = ""
+                    else:
+                        piece = detokenize(token)
+                    if finish is None and len(ids) >= most:
+                        finish = "length"
+                    if finish:
+                        piece += self._detokenizer.flush()
+                    if stops and len(ids) > least:
+                        piece = stops.feed(piece)
+                        if stops.matched:
+                            finish = "stop"
+                    self.token = token
+                    self.logprob = step.logprobs[position] if step.logprobs else None
+                    if finish:
+                        piece += self._conclude(finish)
+                    self.piece = piece
+                    self.pieces.append(piece)
+                    self.logprobs.append(self.logprob)
+                    if step.top:
+                        self.tops.append(step.top[position])
+                    if emit:
+                        emit(self)
+                    if finish:
+                        return
+                if step.finish:
+                    self._end_without_token(step.finish)
+                    if emit:
+                        emit(self)
+                    return
+            raise RequestError("the engine ended the request without finishing it", 500)
+        finally:
+            pulse.running -= 1
+            await steps.aclose()
+
+    def _note_start(self, step: Step) -> None:
+        self.first_token_at = time.monotonic()
+        self.prompt_logprobs = step.prompt_logprobs or self.prompt_logprobs
+        self.cached_tokens = step.cached_tokens
+        self.scheduled_at += step.queued_seconds
+
+    def _is_silent_end(self, token: int, engine: Engine) -> bool:
+        ends = token in engine.info.eos_ids or token in self._stop_ids()
+        return ends and not self._include_stop
+
+    def _stop_ids(self) -> Sequence[int]:
+        return self.request.options.get("stop_token_ids") or ()
+
+    def _conclude(self, finish: str) -> str:
+        """Set the finish reason, and return the text that was held back for nothing."""
+        if self._stops and self._stops.matched:
+            self.finish, self.stop_reason = "stop_sequence", self._stops.matched
+        elif finish == "stop" and self.token in self._stop_ids():
+            self.finish, self.stop_reason = "stop_sequence", self.token
+        else:
+            self.finish = "eos_token" if finish == "stop" else finish
+        return self._stops.flush() if self._stops else ""
+
+    def _end_without_token(self, finish: str) -> None:
+        self.token, self.logprob = NO_TOKEN, None
+        rest = self._detokenizer.flush()
+        self.piece = (self._stops.feed(rest) if self._stops else rest) + self._conclude(finish)
+        if self.pieces:
+            self.pieces[-1] += self.piece

@@ -1,0 +1,162 @@
+"""The vocabulary between the core and an engine."""
+
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from slotwise.core.checks import Check
+from slotwise.core.hooks import RequestContext
+from slotwise.core.tensors import Tensor
+
+Json = dict[str, Any]
+Top = list[tuple[int, float]]  # the likeliest tokens at one position, best first
+Ranked = dict[int, tuple[float, int]]  # token -> (logprob, rank) at one position of the prompt
+LogitsHook = Callable[[list[int], Any], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """One registration's weights. A new registration of a name shares none of the last three."""
+
+    name: str
+    engine_name: str
+    engine_id: int
+    path: Path
+
+
+@dataclass(frozen=True, slots=True)
+class Guide:
+    """A constraint on the output."""
+
+    kind: str  # json, json_object, regex, choice, grammar or structural_tag
+    value: Any
+    source: str  # the request field that asked for it
+    options: Json = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Request:
+    """One sequence, with every type and range checked. Only admission builds one."""
+
+    key: str
+    context: RequestContext
+    token_ids: list[int]  # empty when `embeds` is the prompt
+    max_tokens: int
+    temperature: float = 0.0
+    seed: int | None = None
+    logprobs: int | None = None  # how many alternatives; 0 scores the sampled token alone
+    prompt_logprobs: int | None = None
+    options: Json = field(default_factory=dict)  # only names in EngineInfo.options
+    embeds: Tensor | None = None
+    guide: Guide | None = None
+    adapter: Adapter | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    trace_headers: dict[str, str] | None = None
+    extra_args: Json | None = None  # additional_information, as the caller sent it
+    logits_hook: LogitsHook | None = None
+    hints: Json = field(default_factory=dict)  # from the engine's chat renderer, for the engine
+
+    @property
+    def prompt_length(self) -> int:
+        return self.embeds.shape[0] if self.embeds else len(self.token_ids)
+
+
+@dataclass(slots=True)
+class Step:
+    """The tokens, perhaps none, that one engine step added to a sequence."""
+
+    token_ids: Sequence[int]
+    logprobs: Sequence[float | None] | None = None
+    top: Sequence[Top] | None = None
+    finish: str | None = None  # "stop" for an end or stop token, "length", or an engine's own word
+    # The rest count on the first step that has a token.
+    prompt_logprobs: list[Ranked | None] | None = None
+    cached_tokens: int = 0
+    queued_seconds: float = 0.0
+
+
+@dataclass(slots=True)
+class Chat:
+    """A conversation of text messages, and how to render it."""
+
+    messages: list[Json]
+    streams: bool = False
+    tools: list[Json] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    include_reasoning: bool = True
+    reasoning_effort: str | None = None
+    documents: list[Json] | None = None
+    template_kwargs: Json = field(default_factory=dict)
+
+
+class ToolCall(NamedTuple):
+    id: str | None
+    name: str
+    arguments: str
+
+
+class Parsed(NamedTuple):
+    reasoning: str
+    content: str
+    calls: Sequence[ToolCall] = ()
+
+
+class ChatParser(Protocol):
+    """Splits one sequence into reasoning, content and tool calls."""
+
+    def feed(self, text: str, token_ids: list[int]) -> Parsed:
+        """Return the reasoning and content that the newest token released. Never a call."""
+
+    def whole(self, text: str, token_ids: list[int]) -> Parsed:
+        """Read the finished sequence."""
+
+
+@dataclass(slots=True)
+class RenderedChat:
+    token_ids: list[int]
+    guide: Guide | None = None
+    new_parser: Callable[[], ChatParser] | None = None
+    keep_special_tokens: bool = False
+    hints: Json = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class EngineInfo:
+    name: str
+    tokenizer: Any
+    context_length: int
+    vocab_size: int
+    hidden_size: int
+    eos_ids: frozenset[int]
+    # What the engine honours. None for a name that the core checks; a check for any other.
+    options: Mapping[str, Check | None]
+    # For a name that it does not honour: why, and the setting that would change that.
+    refusals: Mapping[str, str] = field(default_factory=dict)
+    generation_config: Json = field(default_factory=dict)
+    model_config: Json = field(default_factory=dict)
+    max_logprobs: int = 20
+    adapter_capacity: int | None = None  # set where the engine holds fewer than max_cpu_loras
+    render_chat: Callable[[Chat, Guide | None], RenderedChat] | None = None
+    response_object: Callable[[Json], Any] | None = None  # what LMI's async formatters are given
+
+
+class Engine(Protocol):
+    info: EngineInfo
+
+    def generate(self, request: Request) -> AsyncGenerator[Step, None]:
+        """Yield steps until one has `finish`. Closing the stream aborts the request."""
+
+    async def load_adapter(self, adapter: Adapter) -> None: ...
+
+    async def unload_adapter(self, adapter: Adapter) -> None: ...
+
+    async def check_health(self) -> None:
+        """Raise EngineDeadError if the engine will serve nothing more."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,94 @@
+"""Reads the many spellings of a constraint on the output into one Guide."""
+
+from typing import Any
+
+from slotwise.core import limits
+from slotwise.core.checks import anything, boolean, list_of, mapping, phrase, string, wrong
+from slotwise.core.errors import RequestError, show
+from slotwise.core.fields import Fields
+from slotwise.core.types import Guide
+from slotwise.dialects.framing import compact
+
+_KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
+_TUNING = {
+    "disable_any_whitespace": boolean,
+    "disable_additional_properties": boolean,
+    "whitespace_pattern": string,
+}
+_CHOICES = list_of(phrase, limits.LIST_OPTION_ITEMS)
+
+
+def _guide(kind: str, value: Any, source: str) -> Guide | None:
+    if kind == "json_object":
+        return Guide(kind, True, source) if boolean(source, value) else None
+    if kind == "json":
+        return Guide(kind, mapping(source, value), source)
+    if kind == "choice":
+        value = _CHOICES(source, value)
+    elif kind == "structural_tag" and isinstance(value, dict):
+        value = compact(value).decode()
+    else:
+        value = string(source, value)
+    if not value or "\0" in value:
+        raise wrong(source, "not empty, and free of NUL characters", value)
+    return Guide(kind, value, source)
+
+
+def _response_format(name: str, value: Any) -> Guide | None:
+    spec = mapping(name, value)
+    kind, inner = spec.get("type"), spec.get("value")
+    if kind == "text":
+        return None
+    if kind == "structural_tag":
+        return _guide(kind, spec, name)
+    if kind == "regex":
+        return _guide(kind, inner, name)
+    if kind not in ("json", "json_object", "json_schema"):
+        raise wrong(f"{name}.type", "text, json_object, json_schema, json or regex", kind)
+    # TGI and huggingface_hub put the schema in `value`; OpenAI wraps it with a name.
+    if kind == "json_schema":
+        wrapper = mapping(f"{name}.json_schema", spec.get("json_schema", inner))
+        inner = wrapper.get("schema", wrapper if "json_schema" not in spec else None)
+        if inner is None:
+            raise RequestError(f"{name}.json_schema has no schema", param=name)
+    return Guide("json_object", True, name) if inner is None else _guide("json", inner, name)
+
+
+def _structured_outputs(name: str, value: Any) -> Guide | None:
+    spec = {key: item for key, item in mapping(name, value).items() if item is not None}
+    tuning = {
+        key: check(f"{name}.{key}", spec.pop(key)) for key, check in _TUNING.items() if key in spec
+    }
+    if unknown := sorted(spec.keys() - _KINDS):
+        raise RequestError(f"{name} has the unknown key {show(unknown[0])}", param=name)
+    guides = [guide for kind in spec if (guide := _guide(kind, spec[kind], f"{name}.{kind}"))]
+    if len(guides) != 1:
+        raise RequestError(f"{name} needs exactly one of {', '.join(_KINDS)}", param=name)
+    guides[0].options.update((key, item) for key, item in tuning.items() if item)
+    return guides[0]
+
+
+def read_guide(fields: Fields) -> Guide | None:
+    found = [
+        fields.take("response_format", _response_format),
+        fields.take("grammar", _response_format),
+        fields.take("structured_outputs", _structured_outputs),
+        fields.take("guided_decoding", _structured_outputs),
+    ]
+    for kind in _KINDS:
+        if (value := fields.take(f"guided_{kind}", anything)) is not None:
+            found.append(_guide(kind, value, f"guided_{kind}"))
+    pattern = fields.take("guided_whitespace_pattern", string)
+    guides: list[Guide] = [guide for guide in found if guide]
+    if not guides:
+        return None
+    first = guides[0]
+    for other in guides[1:]:
+        if (other.kind, other.value) != (first.kind, first.value):
+            raise RequestError(
+                f"{first.source} and {other.source} both constrain the output; send one",
+                param=other.source,
+            )
+    if pattern:
+        first.options["whitespace_pattern"] = pattern
+    return first

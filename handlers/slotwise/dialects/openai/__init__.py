@@ -1,0 +1,1 @@
+"""OpenAI's chat and completions, with vLLM's extra fields."""

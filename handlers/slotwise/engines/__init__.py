@@ -1,0 +1,19 @@
+"""The engines. Each is imported only when it is chosen."""
+
+import importlib
+
+from slotwise.core.errors import LoadError
+from slotwise.core.types import Engine
+from slotwise.settings.engine_keys import PACKAGES, package_folder
+from slotwise.settings.model import Settings
+
+
+async def load(settings: Settings) -> Engine:
+    name = settings.engine
+    if package_folder(name) is None:
+        raise LoadError(
+            f"the {name} engine needs the package {PACKAGES[name]}, which is not installed; "
+            f"install Slotwise with its [{name}] extra, or change option.llm_engine"
+        )
+    engine: Engine = await importlib.import_module(f"slotwise.engines.{name}.engine").load(settings)
+    return engine

@@ -1,0 +1,1 @@
+"""The embedded engine: a rolling batch over a transformers model, on CPU or CUDA."""

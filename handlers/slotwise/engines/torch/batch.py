@@ -1,0 +1,183 @@
+"""The rolling batch: admit by priority, read prompts in parts, decode one token a row."""
+
+import heapq
+import itertools
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+
+from slotwise.core.errors import RequestError, describe
+from slotwise.core.logs import label, log
+from slotwise.core.types import Ranked, Request, Step
+from slotwise.engines.base import Inbox
+from slotwise.engines.torch.cache import BatchCache
+from slotwise.engines.torch.lora import Lora
+from slotwise.engines.torch.model import Model
+from slotwise.engines.torch.sampling import Sampler
+
+
+@dataclass(eq=False, slots=True)
+class Row:
+    request: Request
+    prompt: list[int] | torch.Tensor
+    sampler: Sampler
+    inbox: Inbox = field(default_factory=Inbox)
+    arrived: float = field(default_factory=time.monotonic)
+    queued: float = 0.0
+    closed: bool = False  # finished, failed or aborted
+    cache: Any = None  # its own, while its prompt is being read
+    read: int = 0
+    prompt_logprobs: list[Ranked | None] = field(default_factory=lambda: [None])
+
+    @property
+    def adapter_id(self) -> int | None:
+        return self.request.adapter.engine_id if self.request.adapter else None
+
+    @property
+    def width(self) -> int:
+        return len(self.prompt) + self.request.max_tokens
+
+
+def _ranked(logprobs: torch.Tensor, token: int, count: int) -> Ranked:
+    best = logprobs.topk(count)
+    ranked = {token: (float(logprobs[token]), int((logprobs > logprobs[token]).sum()) + 1)}
+    for rank, (rival, score) in enumerate(
+        zip(best.indices.tolist(), best.values.tolist(), strict=True), 1
+    ):
+        ranked.setdefault(rival, (score, rank))
+    return ranked
+
+
+class Batch:
+    """Used by the engine's thread alone."""
+
+    def __init__(self, model: Model, most_rows: int, most_tokens: int, read_tokens: int) -> None:
+        self._model, self.lora = model, Lora(model.module)
+        self._most_rows, self._most_tokens, self._read_tokens = most_rows, most_tokens, read_tokens
+        self._waiting: list[tuple[int, int, Row]] = []
+        self._order = itertools.count()
+        self._reading: Row | None = None
+        self._rows: list[Row] = []
+        self._cache = BatchCache()
+        self._news: list[tuple[Inbox, Step | RequestError]] = []
+
+    def __len__(self) -> int:
+        return len(self._waiting) + bool(self._reading) + len(self._rows)
+
+    def add(self, row: Row) -> None:
+        heapq.heappush(self._waiting, (row.request.priority, next(self._order), row))
+
+    def remove(self, row: Row) -> None:
+        row.closed, row.cache = True, None
+        if row is self._reading:
+            self._reading = None
+        elif row in self._rows:
+            index = self._rows.index(row)
+            self._cache.drop(index)
+            self._rows[index] = self._rows[-1]
+            self._rows.pop()
+        else:
+            self._waiting = [item for item in self._waiting if item[2] is not row]
+            heapq.heapify(self._waiting)
+
+    def take_news(self) -> list[tuple[Inbox, Step | RequestError]]:
+        news, self._news = self._news, []
+        return news
+
+    def _next_to_read(self) -> Row | None:
+        if self._reading is None and self._waiting and len(self._rows) < self._most_rows:
+            rows = [*self._rows, self._waiting[0][2]]
+            # Padding is real memory: every row is as wide as the widest may become.
+            if len(rows) == 1 or len(rows) * max(row.width for row in rows) <= self._most_tokens:
+                row = self._reading = heapq.heappop(self._waiting)[2]
+                row.queued, row.cache = time.monotonic() - row.arrived, transformers.DynamicCache()
+        return self._reading
+
+    def read_prompts(self) -> None:
+        """Read one step's allowance of prompt tokens, so that a long prompt stalls no stream."""
+        allowance = self._read_tokens
+        while allowance > 0 and (row := self._next_to_read()):
+            part = row.prompt[row.read : row.read + self._read_tokens]
+            allowance -= len(part)
+            try:
+                self._read(row, part)
+            except Exception as error:
+                self._fail(row, error)
+
+    def _read(self, row: Row, part: list[int] | torch.Tensor) -> None:
+        rivals = row.request.prompt_logprobs
+        self.lora.select([row.adapter_id])
+        logits = self._model.read(part, row.cache, all_logits=rivals is not None)
+        if rivals is not None:
+            following = row.request.token_ids[row.read + 1 : row.read + 1 + len(part)]
+            for logprobs, token in zip(logits.log_softmax(1), following, strict=False):
+                row.prompt_logprobs.append(_ranked(logprobs, token, rivals))
+        row.read += len(part)
+        if row.read < len(row.prompt):
+            self._news.append((row.inbox, Step(())))  # a sign of life for the watchdog
+            return
+        self._sample([row], logits[-1:])
+        if not row.closed:
+            try:
+                self._cache.join(row.cache)
+            except Exception as error:  # out of memory, with the cache half moved
+                self._fail_all(error)
+                raise
+            self._rows.append(row)
+            self._reading = row.cache = None
+
+    def decode(self) -> None:
+        if rows := list(self._rows):
+            try:
+                self.lora.select([row.adapter_id for row in rows])
+                logits = self._model.decode(
+                    [row.sampler.generated[-1] for row in rows], self._cache
+                )
+            except Exception as error:
+                return self._fail_all(error)
+            self._sample(rows, logits)
+
+    def _sample(self, rows: list[Row], logits: torch.Tensor) -> None:
+        peaks, bests = logits.max(1)
+        sound, bests_ = peaks.isfinite().tolist(), bests.tolist()
+        scored = any(row.request.logprobs is not None for row in rows)
+        logprobs = logits.log_softmax(1) if scored else logits
+        for index, row in enumerate(rows):
+            sampler, count = row.sampler, row.request.logprobs
+            try:
+                if not sound[index]:
+                    raise RequestError("the model's output for this request is not finite", 500)
+                token = bests_[index] if sampler.takes_the_best else sampler.choose(logits[index])
+                step = Step((token,), finish=sampler.accept(token))
+            except Exception as error:
+                self._fail(row, error)
+                continue
+            if count is not None:
+                step.logprobs = (float(logprobs[index, token]),)
+            if count:
+                top = logprobs[index].topk(count)
+                step.top = (list(zip(top.indices.tolist(), top.values.tolist(), strict=True)),)
+            if len(sampler.generated) == 1:
+                step.queued_seconds = row.queued
+                if row.request.prompt_logprobs is not None:
+                    step.prompt_logprobs = row.prompt_logprobs
+            self._news.append((row.inbox, step))
+            if step.finish:
+                self.remove(row)
+
+    def _fail(self, row: Row, error: Exception) -> None:
+        if not isinstance(error, RequestError):
+            facts = {"id": label(row.request.context.id)}
+            log.error("the torch engine failed", exc_info=error, extra={"facts": facts})
+            error = RequestError(f"the engine failed: {describe(error)}", 500)
+        self._news.append((row.inbox, error))
+        self.remove(row)
+
+    def _fail_all(self, error: Exception) -> None:
+        rows, self._rows = self._rows, []
+        self._cache.clear()
+        for row in rows:
+            self._fail(row, error)

@@ -1,0 +1,148 @@
+"""The torch engine's face to the event loop. The batch runs behind it on one thread."""
+
+import asyncio
+import functools
+import importlib.util
+import queue
+import threading
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
+
+import torch
+
+from slotwise.core.errors import EngineDeadError, RequestError, describe
+from slotwise.core.logs import log
+from slotwise.core.text import Vocabulary
+from slotwise.core.types import Adapter, EngineInfo, Request, Step
+from slotwise.engines.base import Inbox, end_tokens, to_torch
+from slotwise.engines.torch import sampling
+from slotwise.engines.torch.batch import Batch, Row
+from slotwise.engines.torch.grammar import Grammars
+from slotwise.engines.torch.model import Model
+from slotwise.settings.model import Settings, TorchOptions
+
+# There is no prefix cache here, so requests share nothing whatever their cache_salt.
+_FEATURES = ("prompt_embeds", "prompt_logprobs", "logits_processor", "priority", "cache_salt")
+
+
+def _deliver(news: list[tuple[Inbox, Step | RequestError]]) -> None:
+    for inbox, item in news:
+        inbox.put(item)
+
+
+def _info(model: Model) -> EngineInfo:
+    generation = model.module.generation_config.to_diff_dict()
+    guided = importlib.util.find_spec("llguidance") is not None
+    return EngineInfo(
+        name="torch",
+        tokenizer=model.tokenizer,
+        context_length=model.context_length,
+        vocab_size=model.vocab_size,
+        hidden_size=model.module.get_input_embeddings().embedding_dim,
+        eos_ids=end_tokens(model.tokenizer, generation),
+        options=dict.fromkeys([*sampling.OPTIONS, *_FEATURES, *["structured_outputs"] * guided]),
+        refusals={} if guided else {"structured_outputs": "install the package llguidance"},
+        generation_config=generation,
+        model_config=model.config.to_dict(),
+        max_logprobs=min(20, model.vocab_size),
+    )
+
+
+class TorchEngine:
+    def __init__(self, settings: Settings) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._failure: str | None = None
+        # torch keeps a pool of threads for each thread that calls it, so one does everything.
+        self.loaded: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=self._main, args=(settings,), name="slotwise-torch", daemon=True
+        )
+        self._thread.start()
+
+    def _load(self, settings: Settings) -> None:
+        options = TorchOptions.model_validate(settings.engine_args)
+        model = Model(settings, options)
+        self.info = info = _info(model)
+        self._dtype = model.module.dtype
+        self._grammars = Grammars(info.tokenizer, info.vocab_size, info.eos_ids)
+        self.batch = Batch(
+            model,
+            settings.batch_size,
+            options.max_batch_total_tokens or model.token_budget(),
+            options.max_num_batched_tokens or (256 if model.device.type == "cpu" else 2048),
+        )
+
+    def _main(self, settings: Settings) -> None:
+        try:
+            self._load(settings)
+        except BaseException as error:
+            return self.loaded.set_exception(error)
+        self.loaded.set_result(None)
+        try:
+            with torch.inference_mode():
+                while self._obey():
+                    for work in (self.batch.read_prompts, self.batch.decode):
+                        work()
+                        if news := self.batch.take_news():
+                            self._loop.call_soon_threadsafe(_deliver, news)
+            self._failure = "it was closed"
+        except BaseException as error:
+            log.critical("the torch engine's thread failed", exc_info=error)
+            self._failure = describe(error)
+
+    def _obey(self) -> bool:
+        """Carry out what the loop has asked for, waiting if there is nothing to run."""
+        while not (len(self.batch) and self._commands.empty()):
+            command = self._commands.get()
+            if command is None:
+                return False
+            command()
+            del command  # it refers to a request, which must not outlive it while this waits
+        return True
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.info.tokenizer)
+
+    def _row(self, request: Request) -> Row:
+        words = [word.lstrip() for word in request.options.get("bad_words", ())]
+        spelt = [self._vocabulary.encode(s + w, special=False) for w in words for s in ("", " ")]
+        matcher = self._grammars.compile(request.guide) if request.guide else None
+        sampler = sampling.Sampler(request, self.info.eos_ids, [s for s in spelt if s], matcher)
+        prompt = to_torch(request.embeds, self._dtype) if request.embeds else request.token_ids
+        return Row(request, prompt, sampler)
+
+    async def generate(self, request: Request) -> AsyncGenerator[Step, None]:
+        await self.check_health()
+        slow = request.guide or request.embeds or request.options.get("bad_words")
+        row = await asyncio.to_thread(self._row, request) if slow else self._row(request)
+        self._commands.put(functools.partial(self.batch.add, row))
+        try:
+            while not (step := await row.inbox.get()).finish:
+                yield step
+            yield step
+        finally:
+            if not row.closed:
+                self._commands.put(functools.partial(self.batch.remove, row))
+
+    async def load_adapter(self, adapter: Adapter) -> None:
+        weights = await asyncio.to_thread(self.batch.lora.read, adapter)
+        self._commands.put(functools.partial(self.batch.lora.add, adapter.engine_id, weights))
+
+    async def unload_adapter(self, adapter: Adapter) -> None:
+        self._commands.put(functools.partial(self.batch.lora.remove, adapter.engine_id))
+
+    async def check_health(self) -> None:
+        if self._failure:
+            raise EngineDeadError(self._failure)
+
+    async def close(self) -> None:
+        self._commands.put(None)
+        await asyncio.to_thread(self._thread.join, 5)
+
+
+async def load(settings: Settings) -> TorchEngine:
+    engine = TorchEngine(settings)
+    await asyncio.wrap_future(engine.loaded)
+    return engine

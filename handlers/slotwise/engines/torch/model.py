@@ -1,0 +1,174 @@
+"""Loads a transformers model, and refuses one that the batch loop would get wrong."""
+
+import inspect
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+
+from slotwise.core.errors import LoadError, describe
+from slotwise.core.logs import log
+from slotwise.engines.torch import packing
+from slotwise.engines.torch.cache import BatchCache
+from slotwise.settings.model import Settings, TorchOptions
+
+_USE_VLLM = "use the vllm engine"
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+_DEFAULT_CONTEXT = 2048  # for a model that states no limit, as those with ALiBi do
+
+
+def _rope_kinds(config: Any) -> dict[str, Any]:
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    variants = [one for one in rope.values() if isinstance(one, dict)] or [rope]
+    return {str(one.get("rope_type", one.get("type"))): one for one in variants}
+
+
+def context_length(config: Any, asked: int | None) -> int:
+    """Check the architecture, and return the longest sequence that it can be given."""
+    name = config.model_type
+    if config.is_encoder_decoder:
+        raise LoadError(f"{name} is an encoder-decoder, which the torch engine cannot batch")
+    if odd := set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS:
+        raise LoadError(f"the torch engine cannot batch {name}'s {odd.pop()} layers; {_USE_VLLM}")
+    own = getattr(config, "max_position_embeddings", None)
+    ropes = _rope_kinds(config)
+    # Past this length both switch frequencies by the batch's longest row, for every row.
+    steady = own if "dynamic" in ropes else None
+    if "longrope" in ropes:
+        steady = ropes["longrope"].get("original_max_position_embeddings")
+        steady = steady or getattr(config, "original_max_position_embeddings", own)
+    length = int(asked or own or _DEFAULT_CONTEXT)
+    if steady and length > steady:
+        raise LoadError(
+            f"{name} has {' and '.join(ropes)} RoPE, with which rows longer than {steady} tokens "
+            f"would change their neighbours; set option.max_model_len={steady}, or {_USE_VLLM}"
+        )
+    if "yarn" in ropes and own:
+        yarn = ropes["yarn"]
+        own = max(own, yarn.get("factor", 1) * yarn.get("original_max_position_embeddings", own))
+    if own and length > own:
+        raise LoadError(f"option.max_model_len={length} is above the model's limit of {own}")
+    return length
+
+
+def _placement(settings: Settings, options: TorchOptions) -> tuple[str, dict[str, Any]]:
+    has_gpu = torch.cuda.is_available()
+    device = options.device if options.device != "auto" else "cuda" if has_gpu else "cpu"
+    if device.startswith("cuda") and not has_gpu:
+        raise LoadError(f"option.device={device}, but torch sees no GPU")
+    own_dtype = "float32" if device == "cpu" else "auto"
+    dtype = own_dtype if settings.dtype == "auto" else settings.dtype
+    arguments: dict[str, Any] = {"dtype": getattr(torch, dtype, dtype)}
+    spread = (settings.tensor_parallel_degree or 1) > 1
+    if spread and device == "cpu":
+        log.warning("option.tensor_parallel_degree has no effect on the torch engine's CPU")
+    if options.device_map or options.quantization or (spread and device != "cpu"):
+        arguments["device_map"] = options.device_map or "auto"
+    if options.quantization:
+        bits = {f"load_in_{options.quantization[-1]}bit": True}
+        arguments["quantization_config"] = transformers.BitsAndBytesConfig(**bits)
+    if options.attn_implementation:
+        arguments["attn_implementation"] = options.attn_implementation
+    return device, arguments
+
+
+class Model:
+    """The two kinds of forward pass: part of one prompt, and one token for every row."""
+
+    def __init__(self, settings: Settings, options: TorchOptions) -> None:
+        source: Any = {
+            "revision": settings.revision,
+            "trust_remote_code": settings.trust_remote_code,
+        }
+        device, arguments = _placement(settings, options)
+        try:
+            self.config = transformers.AutoConfig.from_pretrained(settings.model, **source)
+            self.text_config = self.config.get_text_config()
+            self.context_length = context_length(self.text_config, options.max_model_len)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                options.tokenizer or settings.model, **({} if options.tokenizer else source)
+            )
+            self.module: Any = transformers.AutoModelForCausalLM.from_pretrained(
+                settings.model, **source, **arguments
+            )
+        except (OSError, ValueError, ImportError) as error:
+            raise LoadError(f"the model cannot be loaded (option.model_id): {error}") from error
+        if "device_map" not in arguments:
+            self.module.to(device)
+        self.module.eval().requires_grad_(False)
+        self.device: torch.device = self.module.device
+        self._parameters = inspect.signature(self.module.forward).parameters.keys()
+        with torch.inference_mode():
+            self.vocab_size, self.bytes_per_token = self._probe()
+            if packing.pack(self.module):
+                try:
+                    self._probe()
+                except LoadError:  # this model reads its layers' weights directly
+                    packing.unpack(self.module)
+
+    def _forward(self, **inputs: Any) -> torch.Tensor:
+        for optional in ("position_ids", "logits_to_keep"):
+            if optional not in self._parameters:
+                inputs.pop(optional, None)
+        logits: torch.Tensor = self.module(**inputs, use_cache=True).logits
+        return logits
+
+    def read(
+        self, part: Sequence[int] | torch.Tensor, cache: Any, all_logits: bool
+    ) -> torch.Tensor:
+        """Add tokens or embeddings to a lone row's cache; return all logits, or the last."""
+        done = cache.get_seq_length()
+        if isinstance(part, torch.Tensor):
+            inputs = {"inputs_embeds": part[None].to(self.device)}
+        else:
+            inputs = {"input_ids": torch.tensor([part], device=self.device)}
+        logits = self._forward(
+            **inputs,
+            past_key_values=cache,
+            attention_mask=torch.ones(1, done + len(part), dtype=torch.long, device=self.device),
+            position_ids=torch.arange(done, done + len(part), device=self.device)[None],
+            logits_to_keep=0 if all_logits else 1,
+        )
+        return (logits[0] if all_logits else logits[0, -1:]).float()
+
+    def decode(self, tokens: list[int], batch: BatchCache) -> torch.Tensor:
+        """Add each row's last sampled token, which is not in the cache yet."""
+        mask, positions = batch.prepare(self.device)
+        logits = self._forward(
+            input_ids=torch.tensor(tokens, device=self.device)[:, None],
+            past_key_values=batch.cache,
+            attention_mask=mask.long(),
+            position_ids=positions,
+        )
+        batch.advance()
+        return logits[:, -1].float()
+
+    def _probe(self) -> tuple[int, int]:
+        """Decode a padded row and compare it with the same row alone, to catch the unforeseen."""
+        name, batch = self.config.model_type, BatchCache()
+        try:
+            for prompt in ([5, 6, 7, 8, 9, 10, 11][: self.context_length - 1], [12, 13]):
+                cache = transformers.DynamicCache()
+                self.read(prompt, cache, False)
+                batch.join(cache)
+            size = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers) // 2
+            batched = self.decode([14, 14], batch)[1]
+            alone = self.module(torch.tensor([[12, 13, 14]], device=self.device)).logits[0, -1]
+        except Exception as error:
+            raise LoadError(
+                f"the torch engine cannot batch {name} ({describe(error)}); {_USE_VLLM}"
+            ) from error
+        exact = self.module.dtype == torch.float32 and not hasattr(self.module, "hf_quantizer")
+        if not (batched - alone).norm() <= (1e-3 if exact else 0.2) * alone.float().norm():
+            raise LoadError(f"{name} gives other results in a padded batch; {_USE_VLLM}")
+        return len(batched), size
+
+    def token_budget(self) -> int:
+        """Return how many cached tokens fit in a safe share of the free memory."""
+        if self.device.type == "cuda":
+            room = torch.cuda.mem_get_info(self.device)[0] // 2
+        else:
+            room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 5
+        return max(room // self.bytes_per_token, self.context_length)

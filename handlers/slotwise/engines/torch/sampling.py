@@ -1,0 +1,144 @@
+"""Chooses one row's next token. The order and meaning of the options are vLLM's."""
+
+from collections import Counter
+from collections.abc import Collection
+
+import torch
+
+from slotwise.core.errors import RequestError
+from slotwise.core.hooks import CURRENT
+from slotwise.core.types import Request
+from slotwise.engines.torch.grammar import Matcher
+
+OPTIONS = (
+    "top_p",
+    "top_k",
+    "min_p",
+    "typical_p",
+    "seed",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "no_repeat_ngram_size",
+    "logit_bias",
+    "allowed_token_ids",
+    "bad_words",
+    "min_tokens",
+    "ignore_eos",
+    "stop_token_ids",
+)
+_NEVER = float("-inf")
+_COLDEST = 1e-5
+
+
+class Sampler:
+    def __init__(
+        self,
+        request: Request,
+        eos_ids: Collection[int],
+        bad_words: list[list[int]],
+        matcher: Matcher | None,
+    ) -> None:
+        self._request, self._options = request, request.options
+        self._bad_words, self._matcher = bad_words, matcher
+        self._generator: torch.Generator | None = None
+        self.generated: list[int] = []
+        stops = set(self._options.get("stop_token_ids", ()))
+        self._eos_ids = eos_ids
+        self._ends = stops if self._options.get("ignore_eos") else stops | set(eos_ids)
+        idle = {"ignore_eos", "stop_token_ids", "top_p", "top_k", "min_p", "typical_p"}
+        self._adjusts = bool(self._options.keys() - idle or matcher or request.logits_hook)
+        self.takes_the_best = request.temperature < _COLDEST and not self._adjusts
+
+    def choose(self, logits: torch.Tensor) -> int:
+        if self._adjusts:
+            logits = self._adjusted(logits.clone())
+        best, token = logits.max(0)
+        if not best.isfinite():
+            raise RequestError("the request's options together leave no token to choose")
+        if self._request.temperature < _COLDEST:
+            return int(token)
+        if self._generator is None:
+            self._generator = torch.Generator(logits.device)
+            if self._request.seed is None:
+                self._generator.seed()
+            else:
+                self._generator.manual_seed(self._request.seed)
+        weights = self._narrowed((logits - best) / self._request.temperature).softmax(0)
+        return int(torch.multinomial(weights, 1, generator=self._generator))
+
+    def accept(self, token: int) -> str | None:
+        """Record the token, and return why the sequence ends with it, if it does."""
+        self.generated.append(token)
+        if token in self._ends or (self._matcher and self._matcher.accept(token)):
+            return "stop"
+        return "length" if len(self.generated) >= self._request.max_tokens else None
+
+    def _banned(self) -> list[int]:
+        options, generated = self._options, self.generated
+        banned = []
+        if len(generated) < options.get("min_tokens", 0):
+            banned += [*self._ends, *self._eos_ids]
+        for *start, last in self._bad_words:
+            if not start or generated[-len(start) :] == start:
+                banned.append(last)
+        if size := options.get("no_repeat_ngram_size"):
+            seen = self._request.token_ids + generated
+            start = seen[len(seen) - size + 1 :]
+            ends = range(size - 1, len(seen))
+            banned += [seen[end] for end in ends if seen[end - size + 1 : end] == start]
+        return banned
+
+    def _adjusted(self, logits: torch.Tensor) -> torch.Tensor:
+        options, request = self._options, self._request
+        if bias := options.get("logit_bias"):
+            logits[list(bias)] += logits.new_tensor(list(bias.values()))
+        penalty = options.get("repetition_penalty", 1)
+        if penalty != 1 and (seen := list({*request.token_ids, *self.generated})):
+            scores = logits[seen]
+            logits[seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
+        presence, frequency = (
+            options.get("presence_penalty", 0),
+            options.get("frequency_penalty", 0),
+        )
+        if (presence or frequency) and (counts := Counter(self.generated)):
+            logits[list(counts)] -= presence + frequency * logits.new_tensor(list(counts.values()))
+        if request.logits_hook:
+            CURRENT.set(request.context)
+            changed = request.logits_hook(list(self.generated), logits)
+            if changed is not None:
+                if not isinstance(changed, torch.Tensor) or changed.shape != logits.shape:
+                    raise RequestError("model.py's logits processor must return the logits", 500)
+                logits = changed.to(logits).clamp(max=torch.finfo(logits.dtype).max / 2)
+        if allowed := options.get("allowed_token_ids"):
+            kept = logits[allowed]
+            logits.fill_(_NEVER)[allowed] = kept
+        if banned := [token for token in self._banned() if token < len(logits)]:
+            logits[banned] = _NEVER
+        if self._matcher:
+            self._matcher.restrict(logits)
+        return logits
+
+    def _narrowed(self, logits: torch.Tensor) -> torch.Tensor:
+        """Apply the cut-offs, to logits whose largest is zero."""
+        options = self._options
+        if min_p := options.get("min_p"):
+            logits = logits.masked_fill(logits.exp() < min_p, _NEVER)
+        if top_k := options.get("top_k"):
+            logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], _NEVER)
+        if (top_p := options.get("top_p", 1)) < 1:
+            logits = _first_mass(logits, -logits, top_p)
+        if (typical_p := options.get("typical_p", 1)) < 1:
+            surprise = -logits.log_softmax(0)
+            entropy = (logits.softmax(0) * surprise).nansum()
+            logits = _first_mass(logits, (surprise - entropy).abs(), typical_p)
+        return logits
+
+
+def _first_mass(logits: torch.Tensor, rank: torch.Tensor, mass: float) -> torch.Tensor:
+    """Keep tokens in ascending `rank` until they hold `mass` of the probability."""
+    order = rank.argsort()
+    chances = logits.softmax(0)[order]
+    beyond = chances.cumsum(0) - chances >= mass
+    beyond[0] = False
+    return logits.index_fill(0, order[beyond], _NEVER)

@@ -1,0 +1,90 @@
+"""Turns settings into vLLM's engine arguments, by way of its own command-line parser."""
+
+import argparse
+import json
+import os
+import re
+from typing import Any, NoReturn
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from slotwise.core.errors import LoadError
+from slotwise.core.logs import log
+from slotwise.engines.base import parallel_degree
+from slotwise.settings.findings import masked
+from slotwise.settings.model import Settings
+
+_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only values of max_lora_rank that it takes
+
+
+class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
+    def error(self, message: str) -> NoReturn:
+        named = re.sub(
+            r"argument --([\w-]+)\S*", lambda m: f"option.{m[1]}".replace("-", "_"), message
+        )
+        raise LoadError(f"vLLM refuses {masked('', named)}")
+
+
+def adapter_capacity(settings: Settings) -> int | None:
+    """On a CPU, vLLM gives base rows the adapter in its last slot. So that slot stays empty."""
+    return settings.max_loras if current_platform.is_cpu() else None
+
+
+def _values(settings: Settings) -> dict[str, Any]:
+    values: dict[str, Any] = {
+        "model": settings.model,
+        "revision": settings.revision,
+        "trust_remote_code": settings.trust_remote_code,
+        "dtype": settings.dtype,
+        "tensor_parallel_size": parallel_degree(settings),
+        "pipeline_parallel_size": settings.pipeline_parallel_degree,
+        "max_num_seqs": settings.batch_size,
+        "served_model_name": json.dumps(settings.served_names),
+        "reasoning_parser": settings.reasoning_parser if settings.enable_reasoning else None,
+    }
+    if settings.enable_lora:
+        slots = settings.max_loras + (adapter_capacity(settings) is not None)
+        rank = settings.max_lora_rank
+        values.update(
+            enable_lora=True,
+            max_loras=slots,
+            max_cpu_loras=max(slots, settings.max_cpu_loras or 0),
+            max_lora_rank=next((allowed for allowed in _RANKS if allowed >= rank), rank),
+        )
+    if settings.lmcache_config_file:
+        file = settings.model_dir / settings.lmcache_config_file
+        if not file.is_file():
+            raise LoadError(f"option.lmcache_config_file: {file} does not exist")
+        os.environ["LMCACHE_CONFIG_FILE"] = str(file)
+        if "kv_transfer_config" not in settings.engine_args:
+            log.warning(
+                "option.lmcache_config_file has no effect without option.kv_transfer_config"
+            )
+    return {**values, **settings.engine_args}
+
+
+def _words(action: argparse.Action, value: str) -> list[str]:
+    flag = next(spelling for spelling in action.option_strings if spelling.startswith("--"))
+    if action.nargs == 0:
+        if value.lower() not in ("true", "false"):
+            raise LoadError(f"option.{action.dest} must be true or false")
+        off = [spelling for spelling in action.option_strings if spelling == f"--no-{flag[2:]}"]
+        return [flag] if value.lower() == "true" else off
+    if action.nargs in ("+", "*") and not value.startswith("{"):
+        items = json.loads(value) if value.startswith("[") else value.replace(",", " ").split()
+        return [flag, *(item if isinstance(item, str) else json.dumps(item) for item in items)]
+    return [flag, value]
+
+
+def engine_arguments(settings: Settings) -> Any:
+    parser = AsyncEngineArgs.add_cli_args(_Parser())
+    actions = {action.dest: action for action in reversed(parser._actions)}
+    words = []
+    for name, value in _values(settings).items():
+        if name not in actions:
+            log.warning("option.%s has no effect: this vLLM does not take it as an argument", name)
+        elif value is not None:
+            words += _words(actions[name], str(value))
+    return AsyncEngineArgs.from_cli_args(parser.parse_args(words))

@@ -1,0 +1,61 @@
+"""Maps requests to vLLM's SamplingParams, whose fields are read from the installed version."""
+
+import typing
+from typing import Any
+
+from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+from slotwise.core.checks import Check, from_annotation
+from slotwise.core.errors import RequestError
+from slotwise.core.options import CORE_NAMES, FEATURES
+from slotwise.core.types import Request
+
+_NOT_RETURNED = "its result has no place in any reply"
+_UNRETURNED = ("prompt_logprob_token_ids", "prompt_logprob_start", "routed_experts_prompt_start")
+
+
+def honoured(config: Any) -> tuple[dict[str, Check | None], dict[str, str]]:
+    """Return the options that work on this engine, and the reasons for those that would not."""
+    refusals = dict.fromkeys(_UNRETURNED, _NOT_RETURNED)
+    if config.scheduler_config.policy != "priority":
+        refusals["priority"] = "vLLM ignores it without option.scheduling_policy=priority"
+    if not config.model_config.enable_prompt_embeds:
+        refusals["prompt_embeds"] = "vLLM needs option.enable_prompt_embeds=true"
+    if config.speculative_config:
+        why = "vLLM does not apply it together with option.speculative_config"
+        refusals.update(min_p=why, logit_bias=why)
+    options: dict[str, Check | None] = dict.fromkeys(
+        ("priority", "cache_salt", "prompt_embeds", "prompt_logprobs", "structured_outputs")
+    )
+    hints = typing.get_type_hints(SamplingParams, include_extras=True)
+    for name in SamplingParams.__struct_fields__:
+        if not (name.startswith("_") or name in CORE_NAMES or name in FEATURES or name in refusals):
+            options[name] = from_annotation(hints[name])
+    return {name: check for name, check in options.items() if name not in refusals}, refusals
+
+
+def sampling_params(request: Request) -> Any:
+    guided = None
+    if guide := request.guide:
+        if guide.options:
+            raise RequestError(
+                f"{next(iter(guide.options))} is refused: vLLM ignores it in a request; "
+                "see option.structured_outputs_config",
+                param=guide.source,
+            )
+        guided = StructuredOutputsParams(**{guide.kind: guide.value})
+    # vLLM extends some of these lists, and the sequences of one request share them.
+    options = {k: list(v) if isinstance(v, list) else v for k, v in request.options.items()}
+    return SamplingParams(
+        **options,
+        max_tokens=request.max_tokens,
+        temperature=request.temperature,
+        seed=request.seed,
+        logprobs=None if options.get("logprob_token_ids") else request.logprobs,
+        prompt_logprobs=request.prompt_logprobs,
+        structured_outputs=guided,
+        extra_args=dict(request.extra_args) if request.extra_args else None,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+        skip_clone=True,
+    )

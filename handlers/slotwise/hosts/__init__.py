@@ -1,0 +1,1 @@
+"""Ways to carry bytes between a caller and the service."""

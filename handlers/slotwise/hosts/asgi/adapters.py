@@ -1,0 +1,107 @@
+"""The /adapters routes, as DJL has them and as SageMaker's inference components call them."""
+
+import asyncio
+from pathlib import Path
+
+import orjson
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from slotwise.core.adapters.registration import Registration
+from slotwise.core.adapters.registry import LORA_OFF
+from slotwise.core.checks import integer, mapping, short_string, string
+from slotwise.core.errors import RequestError, show
+from slotwise.core.service import Service
+from slotwise.core.types import Json
+from slotwise.hosts.adapter_calls import change_adapter
+
+_MOST_BODY = 1 << 16
+
+
+def _describe(entry: Registration) -> Json:
+    about = {"name": entry.name, "src": entry.src, "preload": entry.preload, "pin": entry.pin}
+    return {**about, "error": entry.failure} if entry.failure else about
+
+
+async def _fields(request: Request) -> Json:
+    """Read a JSON body first, then the query."""
+    body = b""
+    async for part in request.stream():
+        if len(body := body + part) > _MOST_BODY:
+            raise RequestError(f"the body is larger than {_MOST_BODY} bytes", 413)
+    try:
+        sent = mapping("the body", orjson.loads(body)) if body.strip() else {}
+    except orjson.JSONDecodeError as error:
+        raise RequestError(f"the JSON is broken: {error}") from None
+    fields = {**request.query_params, **{k: v for k, v in sent.items() if v is not None}}
+    fields.setdefault("alias", request.headers.get("x-amzn-sagemaker-adapter-alias"))
+    return fields
+
+
+class AdapterRoutes:
+    def __init__(self, service: Service) -> None:
+        self._registry, self._settings = service.adapters, service.settings
+        extra = (service.settings.adapter_roots or "").split(",")
+        model_dir = service.settings.model_dir
+        self._roots = [(model_dir / root.strip()).resolve() for root in ("", *extra)]
+
+    def routes(self) -> list[Route]:
+        return [
+            route
+            for base in ("/adapters", "/models/{model}/adapters")
+            for route in (
+                Route(base, self._list, methods=["GET"]),
+                Route(base, self._register, methods=["POST"]),
+                Route(base + "/{name:path}/update", self._update, methods=["POST"]),
+                Route(base + "/{name:path}", self._show, methods=["GET"]),
+                Route(base + "/{name:path}", self._unregister, methods=["DELETE"]),
+            )
+        ]
+
+    def _inside_roots(self, src: str) -> str:
+        try:
+            path = (self._settings.model_dir / src).resolve()
+        except (OSError, ValueError, RuntimeError):
+            path = Path()
+        if "://" in src or not any(path.is_relative_to(root) for root in self._roots):
+            raise RequestError(
+                "src must be a folder inside the model directory or option.adapter_roots", 403
+            )
+        return str(path)
+
+    async def _change(self, action: str, name: str, fields: Json) -> Response:
+        if not self._settings.enable_lora:
+            raise RequestError(LORA_OFF)
+        if "src" in fields:
+            fields["src"] = self._inside_roots(string("src", fields["src"]))
+        change = change_adapter(self._registry, action, name, fields, roots=self._roots)
+        return JSONResponse({"status": await asyncio.shield(change)})
+
+    async def _register(self, request: Request) -> Response:
+        fields = await _fields(request)
+        for required in ("name", "src"):
+            if not fields.get(required):
+                raise RequestError(f"{required} is missing", param=required)
+        return await self._change("register", short_string("name", fields["name"]), fields)
+
+    async def _update(self, request: Request) -> Response:
+        return await self._change("update", request.path_params["name"], await _fields(request))
+
+    async def _unregister(self, request: Request) -> Response:
+        return await self._change("unregister", request.path_params["name"], await _fields(request))
+
+    async def _show(self, request: Request) -> Response:
+        name = request.path_params["name"]
+        if name not in self._registry.entries:
+            raise RequestError(f"adapter {show(name)} is not registered", 404)
+        return JSONResponse(_describe(self._registry.entries[name]))
+
+    async def _list(self, request: Request) -> Response:
+        start = integer(0)("next_page_token", request.query_params.get("next_page_token", 0))
+        end = start + integer(1, 10_000)("limit", request.query_params.get("limit", 100))
+        entries = [entry for _, entry in sorted(self._registry.entries.items())]
+        page: Json = {"adapters": [_describe(entry) for entry in entries[start:end]]}
+        if end < len(entries):
+            page["nextPageToken"] = str(end)
+        return JSONResponse(page)

@@ -1,0 +1,99 @@
+"""The routes that generate. Plain ASGI, since every token passes through here."""
+
+import asyncio
+from urllib.parse import parse_qsl
+
+import orjson
+from starlette.types import Receive, Scope, Send
+
+from slotwise.core.call import Incoming
+from slotwise.core.errors import RequestError
+from slotwise.core.exchange import CLOSED, CUSTOM_ATTRIBUTES
+from slotwise.core.mailbox import Mailbox, error_body, nested_error
+from slotwise.core.service import Service
+
+# The server applies back-pressure between sends, so a reader that has stopped leaves the rest in
+# the mailbox, where it is counted.
+_SEND_BYTES = 1 << 18
+_TGI_ERRORS = {400: "validation", 429: "overloaded"}
+_GONE = "the client closed the connection"
+
+
+def _headers(scope: Scope) -> dict[str, str]:
+    headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+    for item in headers.pop(CUSTOM_ATTRIBUTES.lower(), "").split(";"):  # as DJL does
+        name, equals, value = item.partition("=")
+        if equals:
+            headers.setdefault(name.strip().lower(), value.strip())
+    return headers
+
+
+def failure_body(error: RequestError, route: str | None, request_id: str | None = None) -> bytes:
+    if route in ("chat", "completions"):
+        return orjson.dumps(nested_error(error))
+    if route:
+        kind = _TGI_ERRORS.get(error.status, "generation")
+        return orjson.dumps({"error": error.message, "code": error.status, "error_type": kind})
+    return error_body(error, request_id)
+
+
+class Invoke:
+    def __init__(self, service: Service, route: str | None) -> None:
+        self._service, self._route = service, route
+        # Under DJL, only a dynamic batch lets the handler write the body of a failure.
+        self._id_in_errors = service.settings.mode == "dynamic"
+
+    async def _body(self, receive: Receive) -> bytes | None:
+        """Read the body, or just enough of one that is too large. None if the client has gone."""
+        parts, size = [], 0
+        while size <= self._service.settings.max_request_bytes:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return None
+            parts.append(message.get("body", b""))
+            size += len(parts[-1])
+            if not message.get("more_body"):
+                break
+        return b"".join(parts)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = await self._body(receive)
+        if body is None:
+            return
+        query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
+        news = asyncio.Event()
+        box = Mailbox(lambda _: news.set())
+        exchange = self._service.submit(Incoming(_headers(scope), body, self._route, query), box)
+        del body
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            exchange.stop(RequestError(_GONE, CLOSED))
+
+        watcher = asyncio.get_running_loop().create_task(watch())
+        try:
+            await self._relay(box, news, send)
+        finally:
+            watcher.cancel()
+            if not box.done:
+                exchange.stop(RequestError(_GONE, CLOSED))
+
+    async def _relay(self, box: Mailbox, news: asyncio.Event, send: Send) -> None:
+        await news.wait()
+        headers = [(name.lower().encode(), value.encode()) for name, value in box.headers.items()]
+        if box.error:
+            body = failure_body(box.error, self._route, box.body_id if self._id_in_errors else None)
+            box.close(body, box.error)
+        if box.error or box.whole:
+            headers.append((b"content-length", b"%d" % box.written))
+        status = box.error.status if box.error else 200
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        while True:
+            news.clear()
+            data, last = box.take(_SEND_BYTES)
+            await send({"type": "http.response.body", "body": data, "more_body": not last})
+            if last:
+                return
+            if not box.chunks:
+                await news.wait()

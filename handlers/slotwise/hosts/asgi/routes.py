@@ -1,0 +1,97 @@
+"""The native host's routes, and the key in front of them."""
+
+import hmac
+import time
+
+import prometheus_client
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from slotwise.core.errors import RequestError, show
+from slotwise.core.mailbox import JSON
+from slotwise.core.service import Service
+from slotwise.hosts.asgi.adapters import AdapterRoutes
+from slotwise.hosts.asgi.invoke import Invoke, failure_body
+
+_GENERATING = {
+    "/invocations": None,
+    "/": None,
+    "/predictions/{model}": None,
+    "/models/{model}/invoke": None,
+    "/v1/chat/completions": "chat",
+    "/v1/completions": "completions",
+    "/generate": "generate",
+    "/generate_stream": "generate_stream",
+}
+_OPEN = ("/ping", "/health")
+
+
+def _router(service: Service) -> Router:
+    started = int(time.time())
+
+    async def ping(_: Request) -> Response:
+        if await service.watchdog.healthy():
+            return JSONResponse({"status": "Healthy"})
+        return JSONResponse({"status": "Unhealthy", "error": str(service.watchdog.failure)}, 503)
+
+    async def models(_: Request) -> Response:
+        bases = service.settings.served_names
+        adapters = [name for name, entry in service.adapters.entries.items() if not entry.failure]
+        cards = [
+            {
+                "id": name,
+                "object": "model",
+                "created": started,
+                "owned_by": "slotwise",
+                "parent": None if name in bases else bases[0],
+                "max_model_len": service.engine.info.context_length,
+            }
+            for name in (*bases, *adapters)
+        ]
+        return JSONResponse({"object": "list", "data": cards})
+
+    async def metrics(_: Request) -> Response:
+        # vLLM keeps its own in the default registry.
+        registries = (service.recorder.registry, prometheus_client.REGISTRY)
+        text = b"".join(map(prometheus_client.generate_latest, registries))
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def embeddings(_: Request) -> Response:
+        raise RequestError("embeddings are not supported: Slotwise serves text generation", 404)
+
+    async def unknown(scope: Scope, receive: Receive, send: Send) -> None:
+        raise RequestError(f"there is no route {show(scope['path'])}; try POST /invocations", 404)
+
+    return Router(
+        [
+            *(Route(p, Invoke(service, name), methods=["POST"]) for p, name in _GENERATING.items()),
+            *(Route(path, ping, methods=["GET", "POST"]) for path in _OPEN),
+            Route("/v1/models", models),
+            Route("/v1/embeddings", embeddings, methods=["POST"]),
+            Route("/metrics", metrics),
+            *AdapterRoutes(service).routes(),
+        ],
+        default=unknown,
+    )
+
+
+def create_app(service: Service) -> ASGIApp:
+    router = _router(service)
+    key = service.settings.api_key.get_secret_value().encode() if service.settings.api_key else b""
+
+    def is_allowed(scope: Scope) -> bool:
+        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), key)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if key and scope["path"] not in _OPEN and not is_allowed(scope):
+                raise RequestError("send the API key as Authorization: Bearer KEY", 401)
+            await router(scope, receive, send)
+        except RequestError as error:
+            body = failure_body(error, "chat" if scope["path"].startswith("/v1/") else None)
+            await Response(body, error.status, media_type=JSON)(scope, receive, send)
+
+    return app

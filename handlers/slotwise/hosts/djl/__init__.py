@@ -1,0 +1,1 @@
+"""Serving inside DJL's Python worker, in each of its three modes."""

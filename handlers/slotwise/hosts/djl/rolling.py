@@ -1,0 +1,134 @@
+"""DJL's rolling batch: one call a step, with one item for each slot, matched by position."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from slotwise.core.call import Incoming
+from slotwise.core.errors import RequestError
+from slotwise.core.exchange import CLOSED, Exchange
+from slotwise.core.logs import log
+from slotwise.core.mailbox import Mailbox
+from slotwise.core.service import Service
+from slotwise.hosts.djl import unpack, wire
+
+# Java can bring a new request only between calls, so a call that has nothing to say still returns:
+# soon while a slot is free, and now and then when none is.
+_WAIT_WITH_ROOM, _WAIT_WHEN_FULL = 0.02, 1.0
+
+
+class _Slot:
+    __slots__ = ("box", "exchange", "opened")
+
+    def __init__(self, box: Mailbox) -> None:
+        self.box = box
+        self.exchange: Exchange | None = None
+        self.opened = False  # Java has had the headers
+
+
+class RollingHost:
+    """`step` runs on DJL's thread. The requests run on `loop`, in another."""
+
+    def __init__(
+        self, service: Service, loop: asyncio.AbstractEventLoop, die: Callable[[], None]
+    ) -> None:
+        self._service, self._loop, self._die = service, loop, die
+        self._capacity = service.settings.max_rolling_batch_size
+        self._slots: list[_Slot] = []
+        self._ready = threading.Event()
+        self._waking = False
+        self._witness: _Slot | None = None
+        self._answered = False  # the witness's client has had its error
+
+    def _notify(self, _: Mailbox) -> None:
+        # Queued behind the other requests that this engine step woke: one wake-up for them all.
+        if not self._waking:
+            self._waking = True
+            self._loop.call_soon(self._wake)
+
+    def _wake(self) -> None:
+        self._waking = False
+        self._ready.set()
+
+    def _start(self, arrivals: list[tuple[_Slot, Incoming]]) -> None:
+        for slot, incoming in arrivals:
+            slot.exchange = self._service.submit(incoming, slot.box)
+
+    def _stop(self, slots: list[_Slot]) -> None:
+        for slot in slots:
+            if slot.exchange:
+                slot.exchange.stop(RequestError("DJL dropped the batch", CLOSED))
+
+    def _reset(self) -> None:
+        self._loop.call_soon_threadsafe(self._stop, self._slots)
+        self._slots, self._witness, self._answered = [], None, False
+
+    def step(self, inputs: Any) -> Any:
+        if not unpack.is_batch(inputs):
+            return wire.plain({}, [], 400, "this call bypassed the rolling batch")
+        if inputs.properties.get("reset_rollingbatch"):
+            self._reset()
+        size, running = int(inputs.properties["batch_size"]), len(self._slots)
+        if size != running or len(inputs.content.keys) != running:
+            self._admit(inputs, size)
+        elif self._answered and size == 1:
+            self._die()
+        self._ready.wait(_WAIT_WITH_ROOM if size < self._capacity else _WAIT_WHEN_FULL)
+        self._ready.clear()
+        return self._drain()
+
+    def _admit(self, inputs: Any, size: int) -> None:
+        # A running slot is one empty item. A new one has its seed as well, and comes after them.
+        running = size - (len(inputs.content.keys) - size)
+        if running != len(self._slots):
+            # Positions can no longer be trusted, and no answer may go to the wrong one.
+            log.error("DJL has %d running slots, not %d; failing them", running, len(self._slots))
+            self._reset()
+            for _ in range(running):
+                self._slots.append(lost := _Slot(Mailbox(lambda _: self._ready.set())))
+                lost.box.close(error=RequestError("the request's slot was lost", 500))
+        new = unpack.members(inputs, skip=running)
+        arrivals = [(_Slot(Mailbox(self._notify)), new[at]) for at in range(running, size)]
+        self._slots += [slot for slot, _ in arrivals]
+        self._loop.call_soon_threadsafe(self._start, arrivals)
+
+    def _drain(self) -> Any:
+        headers: dict[str, str] = {}
+        items, staying = [], []
+        piece, nothing = wire.piece, wire.NOTHING
+        dead = self._service.watchdog.failure
+        if dead and not self._witness:
+            # Java restarts a worker only if it dies during a call, and forgets that call's slots.
+            # So one slot gets its error but stays in the batch, to be the only one in that call.
+            self._witness = min(self._slots, key=lambda slot: slot.opened)
+        for position, slot in enumerate(self._slots):
+            box = slot.box
+            if not (box.chunks or box.done):
+                items.append(nothing)
+                staying.append(slot)
+                continue
+            if not slot.opened:
+                slot.opened = True
+                for name, value in box.headers.items():
+                    headers[f"batch_{position}_{name}"] = value
+            if slot is self._witness and dead:
+                item, last = self._last_words(slot, dead), False
+            else:
+                data, last = box.take(wire.MOST_BYTES)
+                item = wire.failure(box.error) if last and box.error else piece(data, last)
+            items.append(item)
+            if not last:
+                staying.append(slot)
+                if box.done:
+                    self._ready.set()
+        self._slots = staying
+        return wire.messages([(headers, items)])
+
+    def _last_words(self, slot: _Slot, dead: RequestError) -> bytes:
+        if slot.box.chunks:
+            return wire.piece(slot.box.take(wire.MOST_BYTES)[0], False)
+        if self._answered:
+            return wire.NOTHING
+        self._answered = True
+        return wire.failure(slot.box.error or dead, last=False)

@@ -1,0 +1,179 @@
+"""The settings themselves. docs/settings.md is generated from these models."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+
+from slotwise.core.errors import LoadError
+
+Mode = Literal["rolling", "async", "dynamic"]
+EngineName = Literal["vllm", "trtllm", "torch"]
+
+_DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
+_DTYPES["float"] = "float32"
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _dtype(value: Any) -> Any:
+    return _DTYPES.get(_lower(value), _lower(value))
+
+
+def _degree(value: Any) -> Any:
+    return None if _lower(value) == "max" else value
+
+
+def _token_count(value: Any) -> Any:
+    """Read vLLM's shorthand too: 8k is 8,000 and 8K is 8,192."""
+    if value in ("auto", "-1"):
+        return None
+    scale = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}.get(str(value)[-1:])
+    return int(float(value[:-1]) * scale) if scale else value
+
+
+_Lower = BeforeValidator(_lower)
+_Count = Annotated[int, Field(ge=1)]
+_Tokens = Annotated[_Count | None, BeforeValidator(_token_count)]
+OUTPUT_FORMATS = ("json", "jsonlines", "sse", "json_chat", "jsonlines_chat", "sse_chat")
+
+
+def _about(default: Any, text: str, **more: Any) -> Any:
+    return Field(default, description=text, **more)
+
+
+class Options(BaseModel):
+    """The `option.*` keys that mean the same on every engine."""
+
+    model_config = ConfigDict(protected_namespaces=(), allow_inf_nan=False)
+
+    model_id: str | None = _about(None, "A hub id or a folder. Unset, the model directory itself.")
+    revision: str | None = _about(None, "The hub revision.")
+    trust_remote_code: bool = _about(False, "Run the code that comes with the model.")
+    hf_token: SecretStr | None = _about(None, "A hub token; `HF_TOKEN` works too.")
+    llm_engine: Annotated[Literal["auto", "vllm", "trtllm", "torch"], _Lower] = _about(
+        "auto", "`auto` is the engine that `rolling_batch` names, else the first one installed."
+    )
+    dtype: Annotated[Literal["auto", "float16", "bfloat16", "float32"], BeforeValidator(_dtype)] = (
+        _about("auto", "Also `fp16`, `bf16`, `fp32`. On the torch engine's CPU, `auto` is float32.")
+    )
+    tensor_parallel_degree: Annotated[_Count | None, BeforeValidator(_degree)] = _about(
+        None, "Unset or `max`, every GPU (divided by the pipeline degree)."
+    )
+    pipeline_parallel_degree: _Count = _about(1, "Pipeline stages.")
+    max_rolling_batch_size: _Count = _about(
+        32, "DJL's slots. 256 when `rolling_batch` is `vllm` or `trtllm`."
+    )
+    max_num_seqs: _Count | None = _about(
+        None, "Sequences that the engine runs at once. Unset, `max_rolling_batch_size`."
+    )
+
+    enable_lora: bool = _about(False, "On by itself when the model directory has `adapters/`.")
+    max_loras: _Count = _about(4, "Adapters in one batch.")
+    max_cpu_loras: _Count | None = _about(None, "Adapters in memory. Unset, `max_loras`.")
+    max_lora_rank: _Count = _about(16, "The highest rank that an adapter may have.")
+    adapter_roots: str | None = _about(
+        None, "Native host: more folders, comma-separated, that an adapter's `src` may be in."
+    )
+
+    served_model_name: str = _about("lmi", "Names of the base model, comma- or space-separated.")
+    chat_template: str | None = _about(None, "A Jinja template, or a file that holds one.")
+    chat_template_content_format: Annotated[Literal["auto", "string", "openai"], _Lower] = _about(
+        "auto", "Whether the template gets a message's content as text or as parts."
+    )
+    tool_call_parser: str | None = _about(None, "A name from vLLM's tool parser registry.")
+    enable_auto_tool_choice: bool = _about(
+        True, 'Allow `tool_choice: "auto"`. It needs `tool_call_parser`.'
+    )
+    reasoning_parser: str | None = _about(None, "A name from vLLM's reasoning parser registry.")
+    enable_reasoning: bool = _about(True, "`false` turns `reasoning_parser` off.")
+    lmcache_config_file: str | None = _about(
+        None, "vLLM: LMCache's configuration, relative to the model directory."
+    )
+
+    tgi_compat: bool = _about(False, "TGI's reply shapes. Rolling mode only, as in LMI.")
+    output_formatter: str | None = _about(
+        None,
+        "`json`, `jsonlines` or `sse`, whatever `stream` says, or a function in model.py. "
+        "The built-in names apply in rolling mode only, as in LMI.",
+    )
+    stream_format: Annotated[Literal["auto", "sse", "jsonlines"], _Lower] = _about(
+        "auto", "`auto` keeps the mode's framing unless the client needs SSE."
+    )
+    unknown_parameters: Annotated[Literal["error", "warn"], _Lower] = _about(
+        "error", "`warn` logs an unknown request field and serves the request."
+    )
+    legacy_error_status: bool = _about(False, "Answer failures with 424, except 429 and 503.")
+
+    request_timeout: float = _about(0, "Seconds that a request may take; 0 is no limit.", ge=0)
+    enable_abort: bool = _about(False, 'Accept the body `{"abort": "ID"}`.')
+    max_pending_requests: _Count = _about(2048, "Requests running or waiting before a 429.")
+    max_request_bytes: _Count = _about(64 << 20, "The largest body.")
+    stall_timeout: float = _about(
+        120, "Seconds with work but no token before the engine counts as dead; 0 is never.", ge=0
+    )
+    drain_timeout: float = _about(
+        20, "Native host: seconds that running requests get after SIGTERM.", ge=0
+    )
+    api_key: SecretStr | None = _about(
+        None, "Native host: the bearer token for every route but `/ping` and `/health`."
+    )
+    log_format: Annotated[Literal["text", "json"], _Lower] = _about("text", "The log's format.")
+    log_prompts: bool = _about(False, "Add the prompt to each request's log line.")
+
+
+class TorchOptions(BaseModel):
+    """The keys that only the torch engine reads."""
+
+    device: str = _about("auto", "`cpu`, `cuda` or `cuda:N`. `auto` is CUDA if there is a GPU.")
+    device_map: str | None = _about(None, "Passed to transformers; needs accelerate.")
+    quantization: Literal["bitsandbytes4", "bitsandbytes8"] | None = _about(
+        None, "Also spelt `quantize`; needs bitsandbytes."
+    )
+    tokenizer: str | None = _about(None, "A tokenizer other than the model's own.")
+    attn_implementation: Literal["sdpa", "eager"] | None = _about(None, "Passed to transformers.")
+    max_model_len: _Tokens = _about(None, "Prompt plus output. Unset, the model's own limit.")
+    max_num_batched_tokens: _Tokens = _about(
+        None, "Prompt tokens read between two decoding steps. Unset, 256 on CPU, 2048 on CUDA."
+    )
+    max_batch_total_tokens: _Tokens = _about(
+        None, "Bound on rows times longest row. Unset, what fits a share of the free memory."
+    )
+
+
+class Settings(Options):
+    """The options, with what follows from them and from where the handler runs."""
+
+    mode: Mode = "async"
+    engine: EngineName = "torch"
+    model_dir: Path = Path()
+    engine_args: dict[str, str] = Field(default_factory=dict, repr=False)
+
+    @property
+    def served_names(self) -> list[str]:
+        return self.served_model_name.replace(",", " ").split() or ["lmi"]
+
+    @property
+    def batch_size(self) -> int:
+        return self.max_num_seqs or self.max_rolling_batch_size
+
+    @property
+    def model(self) -> str:
+        """Return the folder or hub id that the engine loads."""
+        if not self.model_id:
+            return str(self.model_dir)
+        beside = self.model_dir / self.model_id
+        return str(beside) if beside.is_dir() else self.model_id
+
+    def read_chat_template(self) -> str | None:
+        template = self.chat_template
+        if not template or "{{" in template or "{%" in template:
+            return template
+        try:
+            return (self.model_dir / template).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError):
+            raise LoadError(
+                f"option.chat_template={template} is neither a template nor a readable UTF-8 file"
+            ) from None

@@ -1,0 +1,238 @@
+"""Turns entries into Settings, by the same rules for `slotwise check` and at load."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from slotwise.core.adapters.files import find_adapters
+from slotwise.core.errors import nearest
+from slotwise.settings import keys
+from slotwise.settings.engine_keys import PACKAGES, engine_keys, package_folder, type_problem
+from slotwise.settings.findings import Entry, Findings
+from slotwise.settings.mode import Decision
+from slotwise.settings.model import OUTPUT_FORMATS, EngineName, Options, Settings, TorchOptions
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_OLD_BATCH_NAMES = ("lmi-dist", "scheduler", "deepspeed")
+_BITSANDBYTES = {"load_in_8bit": "bitsandbytes8", "load_in_4bit": "bitsandbytes4"}
+_FREE_TEXT = ("chat_template", "api_key", "hf_token", "env")
+_FRACTIONS = ("gpu_memory_utilization", "free_gpu_memory_fraction")
+
+
+@dataclass
+class Resolution:
+    settings: Settings
+    decision: Decision
+    findings: Findings
+    entries: Mapping[str, Entry]  # all of them, by the key as it was written
+    given: dict[str, Entry]  # those that are read, by the name that is in effect
+
+
+def first_installed() -> EngineName:
+    return next((engine for engine in PACKAGES if package_folder(engine)), "torch")
+
+
+def _value(entries: Mapping[str, Entry], name: str) -> str:
+    entry = entries.get(f"option.{name}") or entries.get(name)
+    return entry.value.lower() if entry else ""
+
+
+def choose_engine(entries: Mapping[str, Entry], fallback: EngineName) -> EngineName:
+    batch = _value(entries, "rolling_batch").partition(" ")[0]
+    for wanted in (_value(entries, "llm_engine"), "vllm" if batch in _OLD_BATCH_NAMES else batch):
+        for engine in PACKAGES:
+            if wanted == engine:
+                return engine
+    # Only transformers quantises like this while loading.
+    if _value(entries, "quantize") in _BITSANDBYTES.values() or any(
+        _value(entries, key) == "true" for key in _BITSANDBYTES
+    ):
+        return "torch"
+    return fallback
+
+
+class _Resolver:
+    def __init__(self, engine: EngineName, findings: Findings, from_djl: bool) -> None:
+        self.engine, self.findings, self.from_djl = engine, findings, from_djl
+        self.engine_keys = engine_keys(engine)
+        self.aliases = {**keys.ALIASES, **(keys.TRTLLM_ALIASES if engine == "trtllm" else {})}
+        self.given: dict[str, Entry] = {}
+
+    def sort(self, entry: Entry) -> None:
+        """Keep an entry that a setting or the engine reads; say why any other has no effect."""
+        name = self.aliases.get(entry.name, entry.name)
+        if name in _BITSANDBYTES:
+            if entry.value.lower() == "true":
+                self.findings.warn(
+                    entry,
+                    f"{entry.key} is old; it is read as option.quantize={_BITSANDBYTES[name]}",
+                )
+                self.keep("quantization", Entry(entry.key, _BITSANDBYTES[name], entry.source))
+        elif name in Options.model_fields or name in self.engine_keys:
+            if entry.key == entry.name and not self.from_djl:
+                effect = "DJL does not see it" if name in keys.JAVA_READS else "it works"
+                self.findings.warn(entry, f"{entry.key} lacks option. in front ({effect}); add it")
+            if self.is_clean(entry):
+                self.keep(name, entry)
+        elif name in keys.UNSUPPORTED:
+            if entry.value.lower() != "false":
+                self.findings.error(entry, f"{entry} is refused: {keys.UNSUPPORTED[name]}")
+        elif name == "task":
+            if entry.value.lower() not in keys.GENERATION_TASKS:
+                self.findings.error(
+                    entry,
+                    f"{entry} is refused: Slotwise serves text generation, not embeddings "
+                    "or other tasks; keep DJL's own handler for this model",
+                )
+        elif name in keys.JAVA:
+            self.is_clean(entry)
+        else:
+            self.findings.warn(entry, self.why_unused(entry, name))
+
+    def is_clean(self, entry: Entry) -> bool:
+        value = entry.value
+        if entry.name in _FREE_TEXT or value[:1] in ("{", "["):
+            return True
+        if re.search(r"\s(#|//|;)", value):
+            self.findings.error(
+                entry, f"{entry}: the comment is part of the value; move it to a line of its own"
+            )
+        elif len(value) > 1 and value[0] == value[-1] and value[0] in "\"'":
+            self.findings.error(entry, f"{entry}: the quotes are part of the value; remove them")
+        else:
+            return bool(value)
+        return False
+
+    def keep(self, name: str, entry: Entry) -> None:
+        other = self.given.setdefault(name, entry)
+        if other.value.lower() == entry.value.lower():
+            return
+        if name.endswith("_parallel_degree") and self.from_djl:
+            # DJL fills in the degree even when it is unset, so the other spelling is the user's.
+            self.given[name] = entry if entry.name != name else other
+        else:
+            self.findings.error(entry, f"{entry} contradicts {other} ({other.source}); keep one")
+
+    def why_unused(self, entry: Entry, name: str) -> str:
+        # The value is never shown: a misspelt key may hold a secret.
+        key = entry.key[:60].encode("ascii", "backslashreplace").decode()
+        if "\xef\xbb\xbf" in entry.key:
+            return f"{key} has no effect: serving.properties starts with a byte-order mark"
+        if name in keys.DEAD:
+            return f"{key} has no effect: {keys.DEAD[name]}"
+        for engine in PACKAGES:
+            if name in engine_keys(engine):
+                return f"{key} has no effect on the {self.engine} engine; it is for {engine}"
+        known = {*Options.model_fields, *self.engine_keys, *self.aliases, *keys.JAVA}
+        match = nearest(name.rpartition(".")[2], known, cutoff=0.75)
+        if match is None:
+            return f"{key} is unknown and has no effect"
+        prefix = "" if match in keys.JAVA_BARE else "option."
+        return f"{key} is unknown and has no effect; did you mean {prefix}{match}?"
+
+    def validate(self, model: type[Model]) -> Model:
+        """Build the model, leaving out and reporting each value that it refuses."""
+        values = {n: entry.value for n, entry in self.given.items() if n in model.model_fields}
+        try:
+            return model.model_validate(values)
+        except ValidationError as error:
+            for name, problem in {str(e["loc"][0]): e["msg"] for e in error.errors()}.items():
+                entry = self.given.pop(name)
+                del values[name]
+                self.findings.error(entry, f"{entry}: {problem.replace('Input should', 'it must')}")
+        return model.model_validate(values)
+
+    def engine_arguments(self) -> dict[str, str]:
+        if self.engine == "torch":
+            self.validate(TorchOptions)
+        arguments = {}
+        for name, entry in self.given.items():
+            if name in Options.model_fields:
+                continue
+            value = entry.value
+            if name == "limit_mm_per_prompt":
+                self.findings.warn(entry, f"{entry.key} reaches vLLM, but images are refused")
+                if re.fullmatch(r"\w+=\d+(,\w+=\d+)*", value):
+                    value = json.dumps({k: int(n) for k, n in re.findall(r"(\w+)=(\d+)", value)})
+            if expected := type_problem(self.engine_keys[name], value):
+                self.findings.error(entry, f"{entry}: it must be {expected}")
+            elif name in _FRACTIONS and value != "None" and not 0 < float(value) <= 1:
+                self.findings.error(entry, f"{entry}: it must be above 0 and at most 1")
+            arguments[name] = value
+        return arguments
+
+
+def _check_together(resolution: Resolution) -> None:
+    settings, decision, given = resolution.settings, resolution.decision, resolution.given
+    findings = resolution.findings
+    if decision.rolling and decision.asynchronous:
+        findings.error(
+            resolution.entries.get("option.async_mode"),
+            f"option.rolling_batch={decision.batch_name} and option.async_mode=true cannot work "
+            "together; remove option.async_mode, or set option.rolling_batch=disable",
+        )
+    if settings.max_cpu_loras and settings.max_cpu_loras < settings.max_loras:
+        findings.error(
+            given["max_cpu_loras"],
+            f"{given['max_cpu_loras']} is below option.max_loras={settings.max_loras}",
+        )
+    if settings.output_formatter in ("3p", "3p_stream", "none"):
+        findings.error(given["output_formatter"], f"{given['output_formatter']} is not supported")
+    if settings.mode != "rolling":
+        built_in = settings.output_formatter in OUTPUT_FORMATS
+        for name, is_set in (("tgi_compat", settings.tgi_compat), ("output_formatter", built_in)):
+            if is_set:
+                findings.warn(
+                    given[name],
+                    f"{given[name]} has no effect in {settings.mode} mode, as in LMI; "
+                    f"set option.rolling_batch={settings.engine}, or see option.stream_format",
+                )
+    if settings.engine != "vllm":
+        for name in ("tool_call_parser", "reasoning_parser", "lmcache_config_file"):
+            if name in given:
+                findings.warn(given[name], f"{given[name].key} has no effect without vLLM")
+    elif (auto := given.get("enable_auto_tool_choice")) and not settings.tool_call_parser:
+        report = findings.error if settings.enable_auto_tool_choice else findings.warn
+        report(auto, f"{auto} needs option.tool_call_parser")
+    if (runner := given.get("runner")) and runner.value == "pooling":
+        findings.error(runner, f"{runner} is refused: Slotwise does not serve embeddings")
+    if settings.engine == "torch" and settings.pipeline_parallel_degree > 1:
+        entry = given["pipeline_parallel_degree"]
+        findings.error(entry, f"{entry} is refused: the torch engine has no pipeline stages")
+
+
+def resolve(
+    entries: Mapping[str, Entry],
+    decision: Decision,
+    model_dir: Path,
+    findings: Findings,
+    *,
+    fallback: EngineName,
+    from_djl: bool = False,
+) -> Resolution:
+    """`fallback` is the engine to use if none is named. DJL strips `option.` from what it sends."""
+    resolver = _Resolver(choose_engine(entries, fallback), findings, from_djl)
+    for entry in entries.values():
+        resolver.sort(entry)
+    options = resolver.validate(Options)
+    settings = Settings(
+        **dict(options),
+        mode=decision.mode,
+        engine=resolver.engine,
+        model_dir=model_dir,
+        engine_args=resolver.engine_arguments(),
+    )
+    given = resolver.given
+    if "max_rolling_batch_size" not in given and decision.batch_name in ("vllm", "trtllm"):
+        settings.max_rolling_batch_size = 256
+    if "enable_lora" not in given and find_adapters(model_dir):
+        settings.enable_lora = True
+    resolution = Resolution(settings, decision, findings, entries, given)
+    _check_together(resolution)
+    return resolution

@@ -1,0 +1,100 @@
+"""Imports a model.py and sorts its functions, refusing the forms that cannot be honoured."""
+
+import inspect
+import sys
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from slotwise.core.errors import LoadError, describe
+from slotwise.core.hooks import MARK
+
+Function = Callable[..., Any]
+
+_USE_HOOKS = "move it into @slotwise.on_request and @slotwise.on_reply functions"
+_SCRIPT_FUNCTIONS = ("model_fn", "input_fn", "predict_fn", "output_fn")
+_ARGUMENTS = {
+    "on_request": "(body)",
+    "on_reply": "(record)",
+    "logits_processor": "(generated_ids, logits)",
+    "input_formatter": "(request, **kwargs)",
+    "output_formatter": "(output)",
+}
+
+
+def _import(file: Path) -> ModuleType:
+    name = f"slotwise_model_{uuid.uuid4().hex}"
+    module = ModuleType(name)
+    module.__file__ = str(file)
+    sys.modules[name] = module  # dataclasses look their module up while it is being run
+    try:
+        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ImportError) and error.name == "djl_python":
+            raise LoadError(
+                f"model.py imports djl_python, which only DJL provides; {_USE_HOOKS}, "
+                "or put djl_python on PYTHONPATH"
+            ) from None
+        raise LoadError(f"model.py cannot be imported: {describe(error)}") from error
+    finally:
+        del sys.modules[name]
+    return module
+
+
+def _role(name: str, function: Function, named_formatter: str | None) -> str | None:
+    if isinstance(mark := getattr(function, MARK, None), str):
+        return mark
+    for role in ("input_formatter", "output_formatter"):
+        if getattr(function, f"is_{role}", None) is True:
+            return role
+    if name == named_formatter:
+        return "output_formatter"
+    marked = any(getattr(function, f"is_{r}_handler", None) is True for r in ("init", "prediction"))
+    ours = getattr(function, "__module__", None) == "slotwise.handler"
+    if marked or name in _SCRIPT_FUNCTIONS or (name == "handle" and not ours):
+        raise LoadError(f"model.py defines {name}, which Slotwise would never call; {_USE_HOOKS}")
+    return None
+
+
+def _check_form(role: str, name: str, function: Function) -> None:
+    if inspect.iscoroutinefunction(function):
+        raise LoadError(f"model.py's {name} is async; make it a plain function")
+    arguments = [None] * (2 if role == "logits_processor" else 1)
+    signature = inspect.signature(function)
+    try:
+        (signature.bind_partial if role == "input_formatter" else signature.bind)(*arguments)
+    except TypeError:
+        raise LoadError(
+            f"model.py's {name}{signature} is not a form that Slotwise can call; "
+            f"an {role} function takes {_ARGUMENTS[role]}"
+        ) from None
+
+
+def discover(folder: Path, named_formatter: str | None = None) -> dict[str, Function]:
+    """Return the functions of `folder`/model.py by their role."""
+    file = folder / "model.py"
+    found: dict[str, Function] = {}
+    for name, function in vars(_import(file)).items() if file.is_file() else ():
+        if callable(function) and (role := _role(name, function, named_formatter)):
+            if found.setdefault(role, function) is not function:
+                raise LoadError(f"model.py has two {role} functions; keep one")
+            _check_form(role, name, function)
+    for hook, formatter in (("on_request", "input_formatter"), ("on_reply", "output_formatter")):
+        if hook in found and formatter in found:
+            raise LoadError(f"model.py has both an {hook} hook and an {formatter}; keep one")
+    if named_formatter and "output_formatter" not in found:
+        raise LoadError(
+            f"option.output_formatter={named_formatter} is neither json, jsonlines, sse "
+            "nor a function in model.py"
+        )
+    return found
+
+
+def first_annotation(function: Function) -> str:
+    """Return the bare name of the first argument's annotation, or an empty string."""
+    annotation = next(iter(inspect.signature(function).parameters.values())).annotation
+    if annotation is inspect.Parameter.empty:
+        return ""
+    return str(getattr(annotation, "__name__", annotation)).rpartition(".")[2]

@@ -1,0 +1,78 @@
+"""Turns a folder's model.py into the UserCode that the core calls."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from slotwise.core.call import UserCode
+from slotwise.core.errors import LoadError
+from slotwise.core.guard import guarded
+from slotwise.core.logs import log
+from slotwise.core.types import EngineInfo
+from slotwise.dialects.router import Router
+from slotwise.hosts.djl import classes
+from slotwise.settings.model import Settings
+from slotwise.usercode import rolling, wrappers
+from slotwise.usercode.discovery import Function, discover, first_annotation
+
+_ROLLING_TYPES = ("Input", "TextGenerationOutput", "RequestOutput")
+
+
+class CodeLoader:
+    def __init__(
+        self,
+        settings: Settings,
+        info: EngineInfo,
+        router: Router,
+        adapter_names: Callable[[], list[str]],
+    ) -> None:
+        self._settings, self._info, self._router = settings, info, router
+        self._adapter_names = adapter_names
+
+    def __call__(self, folder: Path) -> UserCode | None:
+        return self.build(discover(folder))
+
+    def _is_rolling_form(self, function: Function) -> bool:
+        """An annotation settles the form; without one, LMI's mode does."""
+        annotation = first_annotation(function)
+        is_rolling = annotation in _ROLLING_TYPES or (
+            self._settings.mode != "async" and annotation.lower() != "dict"
+        )
+        if is_rolling and not classes.available():
+            raise LoadError(
+                "model.py's formatters are in their rolling form, which needs djl_python; "
+                "use @slotwise.on_request and @slotwise.on_reply, which work on every host"
+            )
+        return is_rolling
+
+    def build(self, found: dict[str, Function]) -> UserCode | None:
+        if not found:
+            return None
+        settings, info, router = self._settings, self._info, self._router
+        # LMI drops unknown fields, and formatters have come to carry their own in them.
+        code = UserCode(lenient="input_formatter" in found or "output_formatter" in found)
+        if function := found.get("on_request"):
+            code.rewrite = wrappers.rewriter(function)
+        if function := found.get("input_formatter"):
+            code.reads_raw = self._is_rolling_form(function)
+            code.rewrite = (
+                rolling.rewriter(function, settings, info, self._adapter_names)
+                if code.reads_raw
+                else wrappers.rewriter(function, tokenizer=info.tokenizer)
+            )
+        if function := found.get("on_reply"):
+            code.parse = wrappers.with_reply_hook(router, function)
+        if function := found.get("output_formatter"):
+            if settings.mode == "dynamic":
+                log.warning("model.py's output formatter has no effect in dynamic mode, as in LMI")
+            elif self._is_rolling_form(function):
+                code.parse = rolling.with_formatter(router, function, settings, info)
+            else:
+                code.parse = wrappers.with_async_formatter(router, function, info)
+        if function := found.get("logits_processor"):
+            if "logits_processor" not in info.options:
+                raise LoadError(
+                    f"model.py's logits_processor needs the torch engine, not {info.name}; "
+                    "on vLLM, name a class in option.logits_processors"
+                )
+            code.logits_hook = guarded(function, 500)
+        return code
