@@ -1,0 +1,86 @@
+import asyncio
+import importlib.util
+import inspect
+import os
+import sys
+import types
+
+import pytest
+
+from tests.support import djl, servers
+
+os.environ.update({**djl.NO_CALLS_HOME, **servers.SMALL_MACHINE})
+for _name in [name for name in os.environ if name.startswith(("OPTION_", "SERVING_", "HF_MODEL_"))]:
+    del os.environ[_name]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("djl") and djl.MISSING:
+        pytest.skip(djl.MISSING)
+    if item.get_closest_marker("vllm") and not importlib.util.find_spec("vllm"):
+        pytest.skip("vLLM is not installed: run make test on Linux, with Python 3.11 or later")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and (os.environ.get("SLOTWISE_NO_SKIPS") or os.environ.get("CI")):
+        report.outcome, report.longrepr = "failed", f"a skip fails here: {report.longrepr[2]}"
+    if report.failed:
+        for value in getattr(item, "funcargs", {}).values():
+            if isinstance(value, servers.Server) and value.scratch.exists():
+                report.sections.append(("server log", value.log[-4000:]))
+    return report
+
+
+@pytest.fixture(scope="session")
+def loop():
+    """One loop for all async tests, since an engine is bound to the loop that it started on."""
+    made = asyncio.new_event_loop()
+    yield made
+    made.run_until_complete(made.shutdown_asyncgens())
+    made.close()
+
+
+@pytest.fixture(autouse=True)
+def _on_the_loop(request, loop):
+    request.node.loop = loop
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if inspect.iscoroutinefunction(pyfuncitem.obj):
+        names = inspect.signature(pyfuncitem.obj).parameters
+        arguments = {name: pyfuncitem.funcargs[name] for name in names}
+        pyfuncitem.loop.run_until_complete(pyfuncitem.obj(**arguments))
+        return True
+    return None
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A two-layer Llama, and three adapters that differ in their weights and lora_alpha."""
+    from tests.support import models
+
+    folder = tmp_path_factory.mktemp("tiny")
+    base = models.build(folder / "base")
+    a, b, c = (
+        models.build_adapter(base, folder / name, seed=alpha, lora_alpha=alpha)
+        for name, alpha in (("a", 11), ("b", 22), ("c", 33))
+    )
+    return types.SimpleNamespace(base=base, a=a, b=b, c=c)
+
+
+@pytest.fixture
+def local(tiny, tmp_path):
+    """Return a function that opens the service on the scripted engine, with these options."""
+    from tests.support.local import serving
+
+    def open_(mode="rolling", engine=None, **options):
+        folder = tmp_path / f"model{len(list(tmp_path.iterdir()))}"
+        options = {"model_id": tiny.base, "llm_engine": "torch", **options}
+        return serving(servers.write_model_dir(folder, mode, **options), engine)
+
+    return open_

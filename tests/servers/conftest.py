@@ -1,0 +1,72 @@
+import pytest
+
+from tests.support import forcing, trtllm
+from tests.support.servers import VLLM_ON_CPU, Server, write_model_dir
+
+
+def deployment(host, mode, engine):
+    """Name a server for the `server` fixture, with the marks that it needs."""
+    marks = [
+        getattr(pytest.mark, name) for name in (host, engine) if name in ("djl", "vllm", "trtllm")
+    ]
+    marks += [pytest.mark.slow] * (engine != "scripted")
+    return pytest.param((host, mode, engine), id=f"{host}-{mode}-{engine}", marks=marks)
+
+
+def new_server(tiny, folder, host, mode, engine, env=None, **changes):
+    options = {
+        "model_id": tiny.base,
+        "llm_engine": engine,
+        "adapters": {"a": tiny.a, "b": tiny.b},
+        "enable_lora": "true",
+        "enable_abort": "true",
+        "max_rolling_batch_size": 24,
+    }
+    module, env = "slotwise", dict(env or {})
+    if engine == "scripted":
+        module = "tests.support.scripted"
+        options.update(llm_engine="torch", entryPoint=module)
+    elif engine == "torch":
+        options.update(model_py=forcing.MODEL_PY, max_num_batched_tokens=64)
+    elif engine == "trtllm":
+        options.update(trtllm.OPTIONS)
+        env.update(trtllm.VARIABLES)
+    else:
+        options.update(
+            VLLM_ON_CPU,
+            enable_prompt_embeds="true",
+            scheduling_policy="priority",
+            logits_processors=forcing.FOR_VLLM,
+            tool_call_parser="hermes",
+            structured_outputs_config='{"backend": "xgrammar", "disable_any_whitespace": true}',
+        )
+    model_dir = write_model_dir(folder, mode, **{**options, **changes})
+    server = Server(model_dir, host, module=module, env=env)
+    server.mode, server.engine = mode, engine
+    return server
+
+
+@pytest.fixture(scope="session")
+def started(tiny, tmp_path_factory):
+    """Start each deployment once, since one on vLLM takes most of a minute."""
+    running = {}
+
+    def get(key):
+        if key not in running:
+            running[key] = new_server(tiny, tmp_path_factory.mktemp("model"), *key).__enter__()
+        return running[key]
+
+    yield get
+    for server in running.values():
+        server.__exit__()
+
+
+@pytest.fixture
+def server(request, started):
+    return started(request.param)
+
+
+def on(*names):
+    """Run a test on each of these shared servers, named as host-mode-engine."""
+    params = [deployment(*name.split("-")) for name in names]
+    return pytest.mark.parametrize("server", params, indirect=True)

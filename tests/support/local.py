@@ -1,0 +1,71 @@
+"""The service on the scripted engine, in this process and without HTTP."""
+
+import asyncio
+import contextlib
+import json
+import os
+import uuid
+from unittest import mock
+
+import httpx
+
+from slotwise import app
+from slotwise.core.adapters.store import Store
+from slotwise.core.call import Incoming
+from slotwise.core.mailbox import Mailbox, error_body
+from slotwise.settings import load
+from tests.support.client import Answer
+from tests.support.scripted import ScriptedEngine
+
+
+class Local:
+    def __init__(self, service):
+        self.service, self.engine, self.adapters = service, service.engine, service.adapters
+
+    def start(self, body, headers=None, route=None):
+        """Submit a request. Returns its mailbox, and a future for its answer."""
+        done = asyncio.get_running_loop().create_future()
+
+        def notify(box):
+            if box.done:
+                data = error_body(box.error) if box.error else box.take(1 << 30)[0]
+                status = box.error.status if box.error else 200
+                done.set_result(Answer(httpx.Response(status, headers=box.headers, content=data)))
+
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        box = Mailbox(notify)
+        lowered = {name.lower(): value for name, value in (headers or {}).items()}
+        self.service.submit(Incoming(lowered, data, route), box)
+        return box, done
+
+    async def ask(self, body, headers=None, route=None):
+        return await self.start(body, headers, route)[1]
+
+    async def begun(self, body, headers=None):
+        """Submit a stream and wait for its first bytes. Returns the future for its answer."""
+        box, done = self.start(body, headers)
+        await until(lambda: box.written or box.done)
+        return done
+
+
+async def until(probe):
+    for _ in range(5000):
+        if probe():
+            return
+        await asyncio.sleep(0.002)
+    raise AssertionError("it never became true")
+
+
+@contextlib.asynccontextmanager
+async def serving(model_dir, engine=None):
+    settings = load.for_native_host(model_dir, {})
+    engine = engine or ScriptedEngine(settings.model)
+    with (
+        mock.patch("slotwise.engines.load", mock.AsyncMock(return_value=engine)),
+        mock.patch("slotwise.app.gc"),
+    ):
+        service = await app.start(settings, Store(os.getpid(), uuid.uuid4().hex))
+    try:
+        yield Local(service)
+    finally:
+        await service.close()

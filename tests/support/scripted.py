@@ -1,0 +1,141 @@
+"""An engine that echoes its prompt, for testing everything above the engines without a model.
+
+A request steers it through additional_information: `say` (other text), `pause` (seconds a step),
+`steps` (tokens in each step), `fail_at`, `hang_at`, `die_at` (token counts), `bare_end`.
+An adapter's answers start with its lora_alpha and a colon.
+
+As a module it is a DJL entry point, and `python -m` runs it on the native host.
+"""
+
+import asyncio
+import itertools
+import json
+import sys
+from pathlib import Path
+
+import tokenizers
+
+import slotwise.engines
+from slotwise.core.checks import from_annotation
+from slotwise.core.errors import EngineDeadError, RequestError
+from slotwise.core.types import EngineInfo, Step
+
+EOS = 257
+
+
+class QuickTokenizer:
+    """Spares each scripted server the seconds that importing transformers takes."""
+
+    def __init__(self, folder):
+        self.backend_tokenizer = tokenizers.Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
+        self.get_vocab = self.backend_tokenizer.get_vocab
+        self.chat_template = "quick"
+
+    def encode(self, text, add_special_tokens=True):
+        return self.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def apply_chat_template(self, messages, **_):
+        return messages[-1]["content"]
+
+
+class ScriptedEngine:
+    def __init__(self, folder, tokenizer=None):
+        config = json.loads(Path(folder, "config.json").read_text())
+        shared = (
+            "top_p top_k seed min_tokens ignore_eos stop_token_ids logit_bias priority cache_salt"
+        )
+        features = ["prompt_embeds", "prompt_logprobs", "structured_outputs"]
+        self.info = EngineInfo(
+            name="scripted",
+            tokenizer=tokenizer or QuickTokenizer(folder),
+            context_length=config["max_position_embeddings"],
+            vocab_size=config["vocab_size"],
+            hidden_size=config["hidden_size"],
+            eos_ids=frozenset({EOS}),
+            options={
+                **dict.fromkeys([*shared.split(), *features]),
+                "novelty": from_annotation(int),
+            },
+            refusals={"min_p": "set option.example"},
+            model_config=config,
+        )
+        self.requests, self.running, self.adapters = [], set(), {}
+        self.most_adapters = 0
+        self.dead = False
+
+    def _tokens(self, request, script):
+        tokens = [token for token in request.token_ids if token < 256] or [63]
+        if "say" in script:
+            tokens = self.info.tokenizer.encode(script["say"], add_special_tokens=False)
+        if request.adapter:
+            tokens = [*f"{self.adapters[request.adapter.engine_id]}:".encode(), *tokens]
+        if request.options.get("ignore_eos"):
+            return list(itertools.islice(itertools.cycle(tokens), request.max_tokens))
+        return [*tokens, *([] if script.get("bare_end") else [EOS])][: request.max_tokens]
+
+    async def generate(self, request):
+        self.requests.append(request)
+        self.running.add(request.key)
+        script = request.context.additional_information
+        tokens, sent = self._tokens(request, script), 0
+        try:
+            for size in itertools.cycle(script.get("steps", [1])):
+                await asyncio.sleep(script.get("pause", 0))
+                await self._misbehave(script, sent)
+                part, sent = tokens[sent : sent + size], sent + size
+                step = Step(part)
+                if request.logprobs is not None:
+                    step.logprobs = [-((request.seed or 0) % 5) - 0.5] * len(part)
+                if request.logprobs:
+                    step.top = [[(t + i, -0.5 - i) for i in range(request.logprobs)] for t in part]
+                if request.prompt_logprobs is not None:
+                    step.prompt_logprobs = [None, *({t: (-1.5, 2)} for t in request.token_ids[1:])]
+                if sent >= len(tokens) + bool(script.get("bare_end")):
+                    stopped = tokens[-1] == EOS or script.get("bare_end")
+                    step.finish = "stop" if stopped else "length"
+                yield step
+                if step.finish:
+                    return
+        finally:
+            self.running.discard(request.key)
+
+    async def _misbehave(self, script, sent):
+        if script.get("fail_at") == sent:
+            raise RequestError("the script says\nfail", 500)
+        if script.get("die_at") == sent:
+            self.dead = True
+        if self.dead or script.get("hang_at") == sent:
+            await asyncio.Event().wait()
+
+    async def load_adapter(self, adapter):
+        await asyncio.sleep(0.001)
+        config = json.loads((adapter.path / "adapter_config.json").read_text())
+        if config.get("use_dora"):
+            raise ValueError("no DoRA here")
+        self.adapters[adapter.engine_id] = config["lora_alpha"]
+        self.most_adapters = max(self.most_adapters, len(self.adapters))
+
+    async def unload_adapter(self, adapter):
+        del self.adapters[adapter.engine_id]
+
+    async def check_health(self):
+        if self.dead:
+            raise EngineDeadError("the script killed it")
+
+    async def close(self):
+        pass
+
+
+async def load(settings):
+    return ScriptedEngine(settings.model)
+
+
+if __name__ == "__main__":
+    from slotwise.cli import main
+
+    slotwise.engines.load = load
+    main()
+elif "--entry-point" in sys.argv:
+    from slotwise.handler import *  # noqa: F403
+
+    slotwise.engines.load = load
