@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support import forcing, trtllm
+from tests.support import djl, forcing, trtllm
+from tests.support.client import together
 from tests.support.servers import VLLM_ON_CPU, Server, write_model_dir
 
 
@@ -47,18 +48,26 @@ def new_server(tiny, folder, host, mode, engine, env=None, **changes):
 
 
 @pytest.fixture(scope="session")
-def started(tiny, tmp_path_factory):
-    """Start each deployment once, since one on vLLM takes most of a minute."""
+def started(request, tiny, tmp_path_factory):
+    """Start each deployment once, and all of one engine's together: vLLM takes most of a minute."""
+    specs = [getattr(item, "callspec", None) for item in request.session.items]
+    wanted = {spec.params["server"] for spec in specs if spec and "server" in spec.params}
     running = {}
 
     def get(key):
         if key not in running:
-            running[key] = new_server(tiny, tmp_path_factory.mktemp("model"), *key).__enter__()
+            keys = {
+                key,
+                *(k for k in wanted if k[2] == key[2] and not (djl.MISSING and "djl" in k)),
+            }
+            for one in keys - running.keys():
+                running[one] = new_server(tiny, tmp_path_factory.mktemp("model"), *one)
+            for one in keys:
+                running[one].__enter__()
         return running[key]
 
     yield get
-    for server in running.values():
-        server.__exit__()
+    together([server.__exit__ for server in running.values()])
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ TEMPLATE = (
     "{{ bos_token }}{% if tools %}Tools: {{ tools | tojson }}\n{% endif %}"
     "{% for m in messages %}{{ m.role }}: {{ m.content or '' }}"
     "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}"
-    "{% endfor %}\n{% endfor %}"
+    "{% endfor %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ greeting | default('assistant') }}:{% endif %}"
 )
 

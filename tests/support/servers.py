@@ -150,3 +150,16 @@ class Server:
         if failed:
             print(self.log[-12000:])
         shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def vllm_serve(model, folder, *flags):
+    """Return `vllm serve` as a Server, with the same engine arguments as Slotwise gets."""
+    # The CPU build has another name, and the command looks its own version up by the usual one.
+    shim = Path(folder, "vllm-0.dist-info")
+    shim.mkdir(exist_ok=True)
+    (shim / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n")
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+    command += ["--host", "127.0.0.1", "--port", "{port}", "--dtype", "float32", "--enforce-eager"]
+    for name in ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"):
+        command += [f"--{name}", str(VLLM_ON_CPU[name])]
+    return Server(folder, "vllm", command=[*command, *flags], env={"PYTHONPATH": str(folder)})

@@ -1,0 +1,214 @@
+"""The torch engine's own batch loop, against transformers' `generate`."""
+
+import asyncio
+import contextlib
+import random
+
+import pytest
+import torch
+
+from slotwise.core.errors import LoadError
+from slotwise.core.types import Adapter
+from slotwise.engines.torch.sampling import Sampler
+from tests.engines.conftest import request, start_engine, tokens_of
+from tests.support import models
+from tests.support.client import lmi
+from tests.support.local import serving, until
+from tests.support.servers import write_model_dir
+
+FAMILIES = {
+    "llama": {},
+    "gpt2": {},
+    "mistral": {"sliding_window": 8},
+    "gemma2": {"sliding_window": 6, "query_pre_attn_scalar": 32, "tie_word_embeddings": False},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+}
+
+
+@contextlib.asynccontextmanager
+async def running(folder, model, **options):
+    engine = await start_engine(folder / "dir", model, llm_engine="torch", **options)
+    try:
+        yield engine
+    finally:
+        await engine.close()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_staggered_arrivals_and_exits_equal_generate(tmp_path, family):
+    base, chance = models.build(tmp_path / "m", family, **FAMILIES[family]), random.Random(family)
+    cases = [
+        (
+            chance.choices(range(256), k=chance.randrange(1, 70)),
+            chance.randrange(1, 90),
+            chance.random() < 0.2,
+        )
+        for _ in range(14)
+    ]
+    answers = [[] for _ in cases]
+
+    async def run(index, prompt, count, leaves):
+        # Each joins once the one before has made a little progress, so rows differ in age.
+        await until(lambda: not index or len(answers[index - 1]) >= min(index % 4, 1))
+        async with contextlib.aclosing(engine.generate(request(prompt, count))) as steps:
+            async for step in steps:
+                answers[index] += step.token_ids
+                if leaves and len(answers[index]) == 3:
+                    break
+
+    async with running(tmp_path, base, max_num_seqs=6, max_num_batched_tokens=16) as engine:
+        await asyncio.gather(*(run(index, *case) for index, case in enumerate(cases)))
+    for answer, (prompt, count, leaves) in zip(answers, cases, strict=True):
+        assert answer == models.reference(base, prompt, min(count, 3) if leaves else count)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "words"),
+    [
+        (
+            "phi3",
+            {
+                "original_max_position_embeddings": 64,
+                "rope_parameters": {
+                    "rope_type": "longrope",
+                    "short_factor": [1.0] * 16,
+                    "long_factor": [2.0] * 16,
+                },
+            },
+            "longrope RoPE.*option.max_model_len=64",
+        ),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
+        ("mamba", {}, "cannot batch mamba"),
+    ],
+)
+async def test_what_the_loop_would_get_wrong_is_refused_by_name(tmp_path, family, changes, words):
+    base = models.build(tmp_path / "m", family, **changes)
+    options = {"max_model_len": 1024} if family == "llama" else {}
+    with pytest.raises(LoadError, match=words):
+        await start_engine(tmp_path / "dir", base, llm_engine="torch", **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"use_rslora": True, "binary": True}),
+        ("llama", {"rank_pattern": {"v_proj": 4}, "alpha_pattern": {"q_proj": 40}}),
+        ("llama", {"target_modules": ["embed_tokens", "lm_head", "up_proj"]}),
+        ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+    ],
+)
+async def test_kinds_of_adapter_equal_peft(tmp_path, family, changes):
+    base = models.build(tmp_path / "m", family)
+    path = models.build_adapter(base, tmp_path / "a", 5, **changes)
+    adapter = Adapter("a", "a", 1, path)
+    async with running(tmp_path, base) as engine:
+        await engine.load_adapter(adapter)
+        both = [tokens_of(engine, request("Hello", 12, adapter=one)) for one in (adapter, None)]
+        answers = await asyncio.gather(*both)
+    assert answers == [models.reference(base, "Hello", 12, one) for one in (path, None)]
+    assert answers[0] != answers[1]
+
+
+async def test_options_equal_generate(tiny, tmp_path):
+    plain = models.reference(tiny.base, "Hello", 60, min_new_tokens=60)
+    word = next(chr(token) for token in plain if 33 <= token < 127)
+    cases = [
+        ({"no_repeat_ngram_size": 1}, {"no_repeat_ngram_size": 1}),
+        ({"bad_words": [word]}, {"bad_words_ids": [[ord(word)]]}),
+        ({"logit_bias": {65: 4.0}}, {"sequence_bias": [[[65], 4.0]]}),
+        ({"allowed_token_ids": [65, 66]}, {"prefix_allowed_tokens_fn": lambda *_: [65, 66]}),
+    ]
+    async with running(tmp_path, tiny.base) as engine:
+        for ours, theirs in cases:
+            tokens = await tokens_of(
+                engine, request("Hello", 60, options={**ours, "min_tokens": 60})
+            )
+            assert (
+                tokens
+                == models.reference(tiny.base, "Hello", 60, min_new_tokens=60, **theirs)
+                != plain
+            )
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("top_k", 5), ("top_p", 0.6), ("min_p", 0.2), ("typical_p", 0.5)]
+)
+def test_cut_offs_keep_the_tokens_that_transformers_keeps(name, value):
+    import transformers
+
+    warper = getattr(
+        transformers,
+        {"top_k": "TopK", "top_p": "TopP", "min_p": "MinP", "typical_p": "Typical"}[name]
+        + "LogitsWarper",
+    )
+    logits = torch.randn(30, generator=torch.Generator().manual_seed(0))
+    kept = warper(value)(None, logits[None] / 0.9)[0].isfinite().nonzero().flatten().tolist()
+    sampler = Sampler(request("x", temperature=0.9, seed=1, options={name: value}), (), [], None)
+    assert {sampler.choose(logits) for _ in range(1500)} == set(kept)
+
+
+def test_presence_and_frequency_penalties_count_the_output_only():
+    options = {"presence_penalty": 0.5, "frequency_penalty": 1.0}
+    sampler = Sampler(request([0, 0, 0], 9, options=options), (), [], None)
+    for _ in range(4):
+        sampler.accept(sampler.choose(torch.tensor([3.0, 1.0, 0.0])))
+    assert sampler.generated == [
+        0,
+        0,
+        1,
+        0,
+    ]  # token 0 scores 3, 1.5, 0.5, 0.5; token 1: 1, then -0.5
+
+
+async def test_it_admits_by_priority_and_within_its_token_bound(tiny, tmp_path):
+    order = []
+
+    async def run(name, priority):
+        await tokens_of(engine, request("Hi", 60, priority=priority, options={"ignore_eos": True}))
+        order.append(name)
+
+    async with running(tmp_path, tiny.base, max_batch_total_tokens=100) as engine:
+        blocker = engine.generate(request("Hi", 500, options={"ignore_eos": True}))
+        await anext(blocker)
+        tasks = [
+            asyncio.create_task(run(*case)) for case in (("low", 5), ("usual", 0), ("high", -5))
+        ]
+        await until(lambda: len(engine.batch) == 4)
+        await blocker.aclose()
+        await asyncio.gather(*tasks)
+    assert order == ["high", "usual", "low"]
+
+
+async def test_hundreds_of_adapters_stay_within_max_cpu_loras(tiny, tmp_path):
+    sources = [tiny.a, tiny.b, tiny.c]
+    expected = [models.reference(tiny.base, "Hi", 3, source) for source in sources]
+    options = {"enable_lora": "true", "max_loras": 2, "max_cpu_loras": 3, "llm_engine": "torch"}
+    folder = write_model_dir(tmp_path / "served", "async", model_id=tiny.base, **options)
+    engine = await start_engine(tmp_path / "dir", tiny.base, llm_engine="torch")
+    add, sizes = engine.batch.lora.add, []
+    engine.batch.lora.add = lambda *args: (add(*args), sizes.append(len(engine.batch.lora.loaded)))
+    async with serving(folder, engine) as local:
+        for index in range(200):
+            await local.adapters.register(f"t{index}", str(sources[index % 3]), preload=index < 9)
+        answers = await asyncio.gather(
+            *(local.ask(lmi("Hi", 3, adapter_id=f"t{i}")) for i in range(200))
+        )
+    assert [answer.ids for answer in answers] == [expected[index % 3] for index in range(200)]
+    assert max(sizes) == 3
+
+
+async def test_a_logits_processor_that_raises_fails_alone(tiny, tmp_path):
+    code = (
+        "import slotwise\n@slotwise.logits_processor\ndef f(ids, logits):\n"
+        "    return logits if slotwise.current_request().id != 'bad' or len(ids) < 2 else 1 / 0\n"
+    )
+    folder = write_model_dir(
+        tmp_path / "served", "async", model_id=tiny.base, llm_engine="torch", model_py=code
+    )
+    engine = await start_engine(tmp_path / "dir", tiny.base, llm_engine="torch")
+    async with serving(folder, engine) as local:
+        bad, good = await asyncio.gather(
+            *(local.ask({**lmi("Hi"), "request_id": i}) for i in ("bad", "good"))
+        )
+    assert bad.status == 500 and "ZeroDivisionError" in bad.error
+    assert good.ids == models.reference(tiny.base, "Hi", 8)

@@ -1,0 +1,179 @@
+"""vLLM's arguments, renderers and parsers, and speculation."""
+
+import json
+import os
+import random
+import shutil
+import types
+from pathlib import Path
+
+import pytest
+
+from slotwise.core.errors import LoadError, RequestError
+from slotwise.core.types import Chat
+from slotwise.settings import load
+from tests.engines.conftest import request, start_engine, steps_of
+from tests.support import models
+from tests.support.local import serving
+from tests.support.scripted import ScriptedEngine
+from tests.support.servers import VLLM_ON_CPU, write_model_dir
+
+pytestmark = pytest.mark.vllm
+
+TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def configured(folder, model, mode="async", **options):
+    from slotwise.engines.vllm.arguments import engine_arguments
+
+    write_model_dir(folder, mode, model_id=model, **{**VLLM_ON_CPU, **options})
+    settings = load.for_native_host(folder, {})
+    return settings, engine_arguments(settings)
+
+
+def chat_renderer(folder, model, **options):
+    from vllm.renderers import renderer_from_config
+
+    from slotwise.engines.vllm.chat import ChatRenderer
+
+    settings, arguments = configured(folder, model, **options)
+    config = arguments.create_engine_config()
+    renderer = renderer_from_config(config)
+    return ChatRenderer(settings, renderer, config.model_config), renderer.tokenizer
+
+
+def test_every_kind_of_argument_passes_through(tiny, tmp_path, monkeypatch):
+    (tmp_path / "lmcache.yaml").write_text("chunk_size: 256\n")
+    monkeypatch.setenv("LMCACHE_CONFIG_FILE", "")
+    _, arguments = configured(
+        tmp_path,
+        tiny.base,
+        max_rolling_batch_size=9,
+        pipeline_parallel_size=2,
+        enable_prefix_caching="FALSE",
+        disable_log_stats="True",
+        max_model_len="1K",
+        quantize="awq",
+        cpu_offload_gb_per_gpu=1.5,
+        hf_overrides='{"rms_norm_eps": 0.001}',
+        ignore_patterns="a.bin b.bin",
+        kv_transfer_config='{"kv_connector":"LMCacheConnectorV1", "kv_role":"kv_both"}',
+        lmcache_config_file="lmcache.yaml",
+    )
+    assert (arguments.max_num_seqs, arguments.max_model_len, arguments.dtype) == (
+        9,
+        1024,
+        "float32",
+    )
+    assert (arguments.tensor_parallel_size, arguments.pipeline_parallel_size) == (1, 2)
+    assert (arguments.enable_prefix_caching, arguments.disable_log_stats) == (False, True)
+    assert (arguments.quantization, arguments.cpu_offload_gb) == ("awq", 1.5)
+    assert arguments.hf_overrides == {"rms_norm_eps": 0.001}
+    assert arguments.ignore_patterns == ["a.bin", "b.bin"]
+    assert arguments.kv_transfer_config.kv_connector == "LMCacheConnectorV1"
+    assert Path(os.environ["LMCACHE_CONFIG_FILE"]) == tmp_path / "lmcache.yaml"
+    with pytest.raises(LoadError, match=r"option\.scheduling_policy"):
+        configured(tmp_path, tiny.base, scheduling_policy="random")
+
+
+def test_an_unset_degree_is_every_gpu(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
+    options = {"tensor_parallel_degree": "max", "pipeline_parallel_degree": 2}
+    assert configured(tmp_path, tiny.base, **options)[1].tensor_parallel_size == 4
+
+
+def test_mistrals_own_tokenizer_renders_its_chats(tiny, tmp_path):
+    import mistral_common
+    from mistral_common.protocol.instruct.request import ChatCompletionRequest
+    from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+
+    from slotwise.core.text import Detokenizer, Vocabulary
+
+    model = tmp_path / "model"
+    model.mkdir()
+    shutil.copy(tiny.base / "config.json", model)
+    shutil.copy(
+        Path(mistral_common.__file__).parent / "data" / "tekken_240911.json", model / "tekken.json"
+    )
+    render, tokenizer = chat_renderer(tmp_path, model, tokenizer_mode="mistral")
+    messages = [{"role": "system", "content": "Be brief."}, *HELLO]
+    theirs = MistralTokenizer.from_file(model / "tekken.json")
+    expected = theirs.encode_chat_completion(ChatCompletionRequest.from_openai(messages)).tokens
+    assert render(Chat(messages), None).token_ids == expected
+    vocabulary, text = Vocabulary(tokenizer), " Grüße 日本語 🙂!"
+    stream = Detokenizer(vocabulary, True)
+    assert "".join(map(stream.step, vocabulary.encode(text))) == text
+
+
+def test_chats_that_cannot_be_rendered_are_refused_by_name(tiny, tmp_path):
+    bare = shutil.copytree(tiny.base, tmp_path / "bare", ignore=shutil.ignore_patterns("*.jinja"))
+    render, _ = chat_renderer(tmp_path, bare)
+    with pytest.raises(RequestError, match="no chat template"):
+        render(Chat(HELLO), None)
+    with pytest.raises(RequestError, match=r"option\.tool_call_parser"):
+        render(Chat(HELLO, tools=[TOOL]), None)
+    render._model_config = types.SimpleNamespace(
+        hf_config=types.SimpleNamespace(model_type="gpt_oss")
+    )
+    with pytest.raises(RequestError, match="GPT-OSS"):
+        render(Chat(HELLO), None)
+    with pytest.raises(LoadError, match="tool_call_parser"):
+        chat_renderer(tmp_path, tiny.base, tool_call_parser="nonesuch")
+
+
+async def test_however_it_is_chunked_the_stream_adds_up_to_the_whole(tiny, tmp_path):
+    calls = [
+        {"name": "weather", "arguments": {"city": city, "days": [1, 2]}}
+        for city in ("Zürich", 'O"slo')
+    ]
+    said = "<think>Two cities.</think>Let me look.\n"
+    said += "\n".join(f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls)
+    render, tokenizer = chat_renderer(
+        tmp_path, tiny.base, tool_call_parser="hermes", reasoning_parser="deepseek_r1"
+    )
+    engine, chance = ScriptedEngine(tiny.base, tokenizer), random.Random(1)
+    engine.info.render_chat = render
+    async with serving(tmp_path, engine) as local:
+        for limit in (400, 400, 400, 8, 20, 60, 130):
+            script = {"say": said, "steps": [*chance.choices(range(6), k=6), 1]}
+            body = {"messages": HELLO, "tools": [TOOL], "max_tokens": limit, "custom_data": script}
+            whole = (await local.ask(body)).json["choices"][0]
+            choices = [r["choices"][0] for r in (await local.ask({**body, "stream": True})).records]
+            message = whole["message"]
+            for part in ("reasoning", "content"):
+                assert "".join(c["delta"].get(part, "") for c in choices) == (
+                    message.get(part) or ""
+                )
+            streamed = [
+                call["function"] for c in choices for call in c["delta"].get("tool_calls", ())
+            ]
+            assert streamed == [call["function"] for call in message.get("tool_calls", ())]
+            assert choices[-1]["finish_reason"] == whole["finish_reason"]
+            if limit < 400:
+                assert whole["finish_reason"] == "length"
+                continue
+            assert (message["reasoning"], whole["finish_reason"]) == ("Two cities.", "tool_calls")
+            assert [json.loads(call["arguments"]) for call in streamed] == [
+                c["arguments"] for c in calls
+            ]
+            assert (
+                len([c for c in choices if "reasoning" in c["delta"]]) > 5
+            )  # it came as it was made
+
+
+async def test_speculation_carries_several_tokens_in_a_step(tiny, tmp_path):
+    config = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}'
+    engine = await start_engine(tmp_path, tiny.base, **VLLM_ON_CPU, speculative_config=config)
+    try:
+        steps = await steps_of(
+            engine, request("AB" * 9, 24, options={"allowed_token_ids": [65, 66]})
+        )
+    finally:
+        await engine.close()
+    expected = models.reference(
+        tiny.base, "AB" * 9, 24, prefix_allowed_tokens_fn=lambda *_: [65, 66]
+    )
+    assert [token for step in steps for token in step.token_ids] == expected
+    assert max(len(step.token_ids) for step in steps) > 1
+    assert "logit_bias" not in engine.info.options

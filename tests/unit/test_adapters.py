@@ -1,0 +1,190 @@
+"""Adapters' files, and the registry under pressure."""
+
+import asyncio
+import json
+import random
+import shutil
+
+import pytest
+import torch
+
+from slotwise.core.adapters.files import BadAdapterError, check_adapter
+from slotwise.core.errors import RequestError
+from tests.support import models
+from tests.support.client import lmi
+from tests.support.local import until
+
+KEY = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
+LONG = {"ignore_eos": True, "custom_data": {"pause": 0.002}}
+
+
+def config_of(tiny, **changes):
+    return {**json.loads((tiny.base / "config.json").read_text()), **changes}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (
+            {"tensors": lambda t: {**t, KEY: torch.zeros(8, 64)}},
+            "maps 64 to 128 features, but the model's maps 128 to 128",
+        ),
+        ({"tensors": lambda t: {**t, KEY: torch.full((8, 128), torch.nan).bfloat16()}}, "NaN"),
+        (
+            {"tensors": lambda t: {k: v for k, v in t.items() if k != KEY}},
+            "only one of lora_A and lora_B",
+        ),
+        (
+            {"tensors": lambda t: {k.replace(".1.", ".7."): v for k, v in t.items()}},
+            "the model has 2 layers",
+        ),
+        (
+            {"tensors": lambda t: {k.replace("_proj", "_x"): v for k, v in t.items()}},
+            "0 of its 16 tensors",
+        ),
+        ({"r": 4}, "has rank 8, but r is 4"),
+        ({"r": 17}, "rank 17 is above option.max_lora_rank=16"),
+        ({"peft_type": "IA3"}, "not LORA"),
+        ({"lora_alpha": None}, "lora_alpha"),
+    ],
+)
+def test_bad_adapters_are_refused_with_the_numbers(tiny, tmp_path, change, words):
+    with pytest.raises(BadAdapterError, match=words):
+        check_adapter(models.altered(tiny.a, tmp_path / "x", **change), config_of(tiny), 16)
+
+
+@pytest.mark.parametrize("keep", [0, 5, 100, -10])
+def test_a_cut_file_is_refused(tiny, tmp_path, keep):
+    file = models.altered(tiny.a, tmp_path / "x") / "adapter_model.safetensors"
+    file.write_bytes(file.read_bytes()[:keep])
+    with pytest.raises(BadAdapterError, match="cannot be read"):
+        check_adapter(file.parent, config_of(tiny), 16)
+
+
+def test_good_adapters_are_never_refused(tiny, tmp_path):
+    def experts(tensors):
+        stacked = "base_model.model.model.layers.0.mlp.experts.lora_{}.weight"
+        return {stacked.format("A"): torch.zeros(64, 128), stacked.format("B"): torch.zeros(99, 64)}
+
+    accepted = [
+        (models.build_adapter(tiny.base, tmp_path / "bin", 1, binary=True), {}),
+        (tiny.a, {"quantization_config": {"quant_method": "gptq", "bits": 4}}),
+        (tiny.a, {"model_type": "from_next_year", "hidden_size": 7}),
+        (tiny.a, {"model_type": "qwen3_moe", "intermediate_size": 7}),
+        (models.altered(tiny.a, tmp_path / "moe", experts), {"model_type": "mixtral"}),
+    ]
+    assert [check_adapter(path, config_of(tiny, **c), 16) for path, c in accepted] == [None] * 5
+    assert (tmp_path / "bin" / "adapter_model.bin").is_file()
+
+
+async def test_choices(local, tiny):
+    async with local(adapters={"a": tiny.a, "b": tiny.b}) as service:
+        listed = await service.ask({"inputs": ["x", "y", "z"], "adapters": ["b", "", "a"]})
+        assert [one["generated_text"] for one in listed.json] == ["22:x", "y", "11:z"]
+        assert (
+            await service.ask({"inputs": "x", "adapters": ["a"], "adapter": "a"})
+        ).text == "11:x"
+        for fields in (
+            {"adapters": "a", "parameters": {"adapter_id": "b"}},
+            {"adapters": "", "adapter": "b"},
+            {"adapters": ["a", "b"]},
+            {"lora_request": {"lora_path": str(tiny.c)}},
+        ):
+            assert (await service.ask({"inputs": "x", **fields})).status == 400
+
+
+async def test_pins_never_take_every_slot(local, tiny):
+    async with local(enable_lora="true", max_loras=2) as service:
+        registry = service.adapters
+        await registry.register("pinned", str(tiny.a), pin=True)
+        with pytest.raises(RequestError, match="2 pins would take all 2 slots"):
+            await registry.register("second", str(tiny.b), pin=True)
+        with pytest.raises(RequestError, match="needs preload"):
+            await registry.update("pinned", preload=False)
+        await registry.register("lazy", str(tiny.b), preload=False)
+        assert list(service.engine.adapters.values()) == [11]
+        await registry.register("other", str(tiny.c))
+        assert (await service.ask(lmi("x", adapter_id="lazy"))).text == "22:x"
+        assert sorted(service.engine.adapters.values()) == [11, 22]
+        await registry.update("pinned", pin=False)
+        await service.ask(lmi("x", adapter_id="lazy"))
+        await registry.update("other", pin=True)
+        assert sorted(service.engine.adapters.values()) == [22, 33]
+
+
+async def test_a_failed_replacement_keeps_the_old_weights_unless_djl_has_said_yes(local, tiny):
+    async with local(adapters={"a": tiny.a}) as service:
+        for answered, status in ((False, 200), (True, 424)):
+            with pytest.raises(RequestError, match=r"no adapter_config\.json"):
+                await service.adapters.update("a", str(tiny.base), answered=answered)
+            assert (await service.ask(lmi("x", adapter_id="a"))).status == status
+        await service.adapters.update("a", str(tiny.b))
+        assert (await service.ask(lmi("x", adapter_id="a"))).text == "22:x"
+
+
+async def test_running_requests_keep_their_weights_and_files(local, tiny, tmp_path):
+    src = shutil.copytree(tiny.a, tmp_path / "src")
+    async with local(enable_lora="true") as service:
+        await service.adapters.register("t", str(src))
+        old = await service.begun(lmi("x", 200, True, adapter_id="t", **LONG))
+        shutil.copytree(tiny.b, src, dirs_exist_ok=True)
+        await service.adapters.update("t")
+        assert (await service.ask(lmi("x", adapter_id="t"))).text == "22:x"
+        first, second = (request.adapter for request in service.engine.requests)
+        assert first.engine_id != second.engine_id and first.engine_name != second.engine_name
+        assert json.loads((first.path / "adapter_config.json").read_text())["lora_alpha"] == 11
+        assert (await old).text == "11:x" * 50
+        await until(lambda: not first.path.exists())
+        assert list(service.engine.adapters) == [second.engine_id]
+
+
+async def test_a_busy_tenant_cannot_keep_another_out(local, tiny):
+    async with local(adapters={"a": tiny.a, "b": tiny.b}, max_loras=1) as service:
+        served = asyncio.Event()
+
+        async def busy(count):
+            for _ in range(300):
+                await service.ask(lmi("x", count, adapter_id="a", **LONG))
+                if served.is_set():
+                    return True
+
+        tasks = [asyncio.create_task(busy(count)) for count in (3, 5, 7)]
+        await until(lambda: service.engine.running)
+        assert (await service.ask(lmi("x", adapter_id="b"))).text == "22:x"
+        served.set()
+        assert all(await asyncio.gather(*tasks))
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_any_order_of_changes_and_requests_gives_the_right_weights(local, tiny, seed):
+    chance, sources = random.Random(seed), {11: tiny.a, 22: tiny.b, 33: tiny.c}
+    async with local(enable_lora="true", max_loras=2) as service:
+        registry, live, asked = service.adapters, {}, []
+        for _ in range(150):
+            name, alpha, roll = (
+                f"t{chance.randrange(5)}",
+                chance.choice(list(sources)),
+                chance.random(),
+            )
+            if roll < 0.7:
+                impatient = {"timeout": chance.random() / 100 + 1e-4} if roll < 0.2 else {}
+                body = lmi("x", 4, adapter_id=name, **LONG, **impatient)
+                asked.append((service.start(body)[1], live.get(name)))
+                await asyncio.sleep(0)
+            elif name in live and roll < 0.8:
+                await registry.unregister(name)
+                del live[name]
+            else:
+                await (registry.update if name in live else registry.register)(
+                    name, str(sources[alpha])
+                )
+                live[name] = alpha
+        for future, alpha in asked:
+            answer = await future
+            assert answer.status == 408 or (
+                answer.text == f"{alpha}:x" if alpha else answer.status == 404
+            )
+        for name in live:
+            await registry.unregister(name)
+        await until(lambda: not service.engine.adapters)
+        assert service.engine.most_adapters == 2

@@ -1,0 +1,149 @@
+"""Controls, logs and hooks."""
+
+import asyncio
+import json
+
+import pytest
+
+import slotwise
+from slotwise.core import limits
+from slotwise.core.errors import LoadError
+from tests.support.client import lmi
+from tests.support.local import until
+
+HANGS = {"custom_data": {"hang_at": 1}}
+
+
+async def test_past_the_bound_is_a_429_but_an_abort_gets_through(local):
+    async with local(max_pending_requests=2, enable_abort="true") as service:
+        stuck = [
+            await service.begun(lmi("hi", 9, True, **HANGS), {"X-Request-Id": "x"})
+            for _ in range(2)
+        ]
+        assert (await service.ask(lmi("hi"))).status == 429
+        assert (await service.ask({"abort": "other"})).json["aborted"] == 0
+        assert (await service.ask({"abort": "x"})).json["aborted"] == 2
+        assert [(await one).error for one in stuck] == ["the request was aborted by its id"] * 2
+        assert (await service.ask(lmi("hi"))).text == "hi" and not service.engine.running
+
+
+async def test_abort_is_off_by_default_and_a_body_has_a_limit(local):
+    async with local(max_request_bytes=100) as service:
+        assert "option.enable_abort" in (await service.ask({"abort": "x"})).error
+        assert (await service.ask(lmi("x" * 100))).status == 413
+
+
+async def test_a_request_may_shorten_the_deadline_but_not_lengthen_it(local):
+    async with local(request_timeout=0.1) as service:
+        answers = await asyncio.gather(
+            *(service.ask(lmi("hi", timeout=t, **HANGS)) for t in (0.02, 900))
+        )
+        assert not service.engine.running
+    assert [answer.error[-9:] for answer in answers] == ["of 0.02 s", " of 0.1 s"]
+
+
+async def test_a_reader_that_stops_is_cut_off(local, monkeypatch):
+    monkeypatch.setattr(limits, "UNSENT_BYTES", 5000)
+    async with local() as service:
+        answer = await service.ask(lmi("hi", 500, True, ignore_eos=True))  # read only at the end
+        assert "stopped reading" in answer.error and len(answer.body) < 5300
+        assert not service.engine.running
+
+
+async def test_one_failed_sequence_ends_its_siblings(local):
+    async with local() as service:
+        answer = await service.ask(
+            lmi(["abcdefgh", "ab"], 500, ignore_eos=False, custom_data={"fail_at": 4}, n=2)
+        )
+        assert answer.status == 500 and not service.engine.running
+
+
+async def test_a_stalled_engine_fails_its_requests_and_its_health(local):
+    async with local(stall_timeout=0.1) as service:
+        await asyncio.sleep(0.3)  # idle is not stalled
+        assert await service.service.watchdog.healthy()
+        assert "option.stall_timeout" in (await service.ask(lmi("hi", **HANGS))).error
+        assert not await service.service.watchdog.healthy()
+        assert (await service.ask(lmi("hi"))).status == 503
+
+
+async def test_one_log_line_a_request_without_the_prompt(local, tiny, capsys):
+    async with local(log_format="json", adapters={"a": tiny.a}) as service:
+        await service.ask({**lmi("private", 4, adapter_id="a"), "request_id": "r"})
+        await service.ask({**lmi(["private", {"a": "private"}]), "request_id": "s"})
+        await service.ask(lmi("hi", **{"[METRICS]Forged.Count:1": 1}))
+    output = capsys.readouterr().out
+    good, bad, _ = [
+        line for line in map(json.loads, output.splitlines()) if line["message"] == "request"
+    ]
+    assert "private" not in output and "[METRICS]" not in output
+    facts = [
+        good[key] for key in ("id", "adapter", "status", "finish", "prompt_tokens", "output_tokens")
+    ]
+    assert facts == ["r", "a", 200, "length", 8, 4]
+    assert 0 <= good["queue_ms"] <= good["ttft_ms"] <= good["total_ms"]
+    assert (bad["id"], bad["status"]) == ("s", 400)
+
+
+HOOKS = """
+import slotwise
+
+@slotwise.on_request
+def read(body):
+    request = slotwise.current_request()
+    tenant = {"gold": "a"}.get(body.pop("model", None))
+    return {"inputs": body["q"] + request.additional_information.get("end", ""), "adapter": tenant,
+            "stream": body.get("live"), "do_sample": False}
+
+@slotwise.on_reply
+def write(record):
+    if "token" in record:
+        return {"t": record["token"]["text"]} if record["token"]["text"] else None
+    request = slotwise.current_request()
+    return {"a": record["generated_text"], "by": request.adapter, "for": request.id}
+"""
+
+
+@pytest.mark.parametrize("mode", ["rolling", "async"])
+async def test_hooks(local, tiny, mode):
+    async with local(mode, model_py=HOOKS, adapters={"a": tiny.a}) as service:
+        first = {"q": "hi", "model": "gold", "custom_data": {"end": "!"}, "request_id": "r"}
+        whole, live, bad = await asyncio.gather(
+            *map(service.ask, (first, {"q": "yo", "live": True}, {}))
+        )
+    assert whole.json == {"a": "11:hi!", "by": "a", "for": "r"}
+    assert live.records == [{"t": "y"}, {"t": "o"}]
+    assert bad.status == 400 and "read raised KeyError: 'q'" in bad.error
+    with pytest.raises(RuntimeError, match="only inside"):
+        slotwise.current_request()
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("def handle(inputs): ...", "defines handle.*on_request"),
+        ("def predict_fn(data, model): ...", "defines predict_fn"),
+        (
+            "def f(token, first, last, details, text, id): ...\nf.is_output_formatter = True",
+            r"takes \(output\)",
+        ),
+        ("import slotwise\n@slotwise.on_request\nasync def f(body): ...", "is async"),
+        (
+            "import slotwise\n@slotwise.logits_processor\ndef f(ids, logits): ...",
+            "needs the torch engine",
+        ),
+        ("raise ValueError('oops')", "cannot be imported: ValueError: oops"),
+    ],
+)
+async def test_a_form_that_cannot_be_honoured_stops_the_load(local, code, words):
+    with pytest.raises(LoadError, match=words):
+        async with local(model_py=code):
+            pass
+
+
+async def test_a_request_stopped_before_it_starts_is_still_answered(local):
+    async with local() as service:
+        box, answer = service.start(lmi("hi"))
+        await service.service.close()
+        await until(lambda: box.done)
+        assert (await answer).status == 503
