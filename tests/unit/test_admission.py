@@ -176,7 +176,8 @@ async def test_the_two_switches_back(local, capsys):
 
 async def test_no_value_in_any_field_is_an_internal_error(local):
     names = """inputs prompt messages parameters stream details n best_of seed stop logprobs
-        top_logprobs max_tokens temperature logit_bias response_format grammar structured_outputs guided_json
+        top_logprobs max_tokens temperature logit_bias
+        response_format grammar structured_outputs guided_json
         guided_choice guided_regex tools tool_choice stream_options adapters lora_request model
         request_id prompt_embeds custom_data truncate truncation_side timeout echo documents
         chat_template_kwargs modalities output_formatter prompt_logprobs decoder_input_details

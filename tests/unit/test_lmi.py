@@ -18,7 +18,8 @@ SHAPES = [
         {},
         DETAILS,
         "application/json",
-        f'{{"generated_text": "ab", "details": {{{ENDED}, "inputs": "abc", "tokens": [{A}, {B}]}}}}',
+        f'{{"generated_text": "ab", "details": {{{ENDED}, "inputs": "abc", '
+        f'"tokens": [{A}, {B}]}}}}',
     ),
     (
         "rolling",

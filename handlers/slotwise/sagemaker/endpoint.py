@@ -169,7 +169,8 @@ def wait(client: Any, name: str, config_name: str, timeout: float) -> None:
         time.sleep(_POLL_SECONDS)
     # A failed update rolls back and is in service again, on its old config.
     if endpoint["EndpointStatus"] != "InService" or endpoint["EndpointConfigName"] != config_name:
+        reason = endpoint.get("FailureReason") or endpoint["EndpointStatus"]
         raise LoadError(
-            f"the deployment failed: {endpoint.get('FailureReason') or endpoint['EndpointStatus']}\n"
+            f"the deployment failed: {reason}\n"
             f"the container's log is in the CloudWatch group /aws/sagemaker/Endpoints/{name}"
         )

@@ -1,0 +1,1 @@
+"""Slotwise beside its peers. `make bench` runs these; docs/performance.md gives the method."""

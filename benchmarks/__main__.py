@@ -1,0 +1,28 @@
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from tests.support import djl
+
+os.environ.update(djl.NO_CALLS_HOME)
+
+from benchmarks import growth, handler_cost, on_torch, on_vllm
+
+# Each with its default number of rounds.
+BENCHMARKS = {
+    "handler": (handler_cost.run, 3),
+    "growth": (growth.run, 3),
+    "djl": (on_vllm.under_djl, 7),
+    "native": (on_vllm.native, 7),
+    "torch": (on_torch.run, 3),
+}
+
+parser = argparse.ArgumentParser(prog="make bench")
+parser.add_argument("only", nargs="?", choices=BENCHMARKS)
+parser.add_argument("--rounds", type=int)
+arguments = parser.parse_args()
+for name, (run, rounds) in BENCHMARKS.items():
+    if arguments.only in (None, name):
+        with tempfile.TemporaryDirectory() as folder:
+            run(Path(folder), arguments.rounds or rounds)
