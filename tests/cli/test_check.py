@@ -96,6 +96,7 @@ def test_the_mode_that_djl_chooses(check, lines, mode, engine, slots):
         ("option.rolling_batch=vllm\noption.async_mode=true", "error .* remove option.async_mode"),
         ("option.rolling_batch=false", "error .* turns rolling on"),
         ("max_dynamic_batch_size=4", "error .* in async mode"),
+        ("option.llm_engine=trtllm", "error .* without option.backend=pytorch"),
         ("option.rolling_batch=trtllm", "error .* option.rolling_batch=slotwise"),
         (
             "option.rolling_batch=vllm\noption.enable_lora=true",
@@ -168,7 +169,7 @@ def test_secrets_are_never_printed(run, tmp_path, monkeypatch):
         'option.kv_transfer_config={"url": "redis://u:hush6@h", "password": "hush7"}',
         "option.hf_token=hush8 # x",
     ]
-    (tmp_path / "serving.properties").write_text("\n".join(lines))
+    (tmp_path / "serving.properties").write_text("\n".join([*lines, "option.max_loras=wrong"]))
     for command in (["check"], ["check", "--json"], ["serve"], ["package"]):
         done = run(*command, tmp_path)
         assert done.code == 1 and "hush" not in done.out + done.err

@@ -10,7 +10,7 @@ import pytest
 
 ROLE = "arn:aws:iam::123456789012:role/serving"
 NEW = ["--endpoint", "demo", "--s3", "s3://bucket/models", "--image", "lmi:27", "--role", ROLE]
-NEW += ["--instance-type", "ml.g5.2xlarge"]
+NEW += ["--instance-type", "ml.m5.2xlarge"]
 VPC = {"SecurityGroupIds": ["sg-1"], "Subnets": ["subnet-1"]}
 
 
@@ -26,8 +26,9 @@ def aws(monkeypatch):
         client = boto3.client("sagemaker")
         client.calls, client.states = [], []
         for name in ("create_model", "create_endpoint_config", "create_endpoint"):
+            real = getattr(SageMakerResponse, name)
 
-            def spy(self, name=name, real=getattr(SageMakerResponse, name)):
+            def spy(self, name=name, real=real):
                 client.calls.append((name, json.loads(self.body)))
                 return real(self)
 

@@ -91,7 +91,7 @@ def test_stop_strings(smol):
     assert stopped.text == " Paris. Paris"
     assert stopped.final["details"]["finish_reason"] == "stop_sequence"
     held = post(smol, P(True, stop=["is the larg"]))
-    assert pieces(held) == [" Paris", ".", " Paris", " ", "", ""]
+    assert pieces(held) == [" Par", "is.", " Par", "is ", "", ""]  # each "is" might have begun it
 
 
 def test_characters_split_over_tokens(smol):

@@ -46,8 +46,9 @@ def test_the_openai_sdk(server, tiny):
         assert "".join(deltas) == text_of(ids)
     assert last.usage.completion_tokens == 2 * len(ids)
 
-    with pytest.raises(openai.NotFoundError, match=r"option\.served_model_name"):
+    with pytest.raises(openai.NotFoundError) as refusal:
         client.chat.completions.create(model="gone", **ask)
+    assert "option.served_model_name" in str(refusal.value.body)
     shape = {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}
     ask["max_completion_tokens"] = 150
     shaped = client.chat.completions.create(model="", response_format=shape, **ask)
@@ -68,7 +69,7 @@ def test_the_openai_sdks_completions(server, tiny):
 
 @hosts
 def test_huggingface_hubs_client(server, tiny):
-    client = huggingface_hub.InferenceClient(f"{server.url}/invocations", token=False)
+    client = huggingface_hub.InferenceClient(f"{server.url}/invocations", token="none")
     ids = models.reference(tiny.base, "Hello", 10, tiny.b)
     ask = {"max_new_tokens": 10, "do_sample": False, "adapter_id": "b"}
     assert client.text_generation("Hello", **ask) == text_of(ids)
@@ -77,7 +78,7 @@ def test_huggingface_hubs_client(server, tiny):
     grammar = {"type": "regex", "value": "(yes|no)!"}
     assert client.text_generation("Hello", grammar=grammar, max_new_tokens=9) in ("yes!", "no!")
 
-    client = huggingface_hub.InferenceClient(base_url=server.url, token=False)
+    client = huggingface_hub.InferenceClient(base_url=server.url, token="none")
     expected = text_of(models.reference(tiny.base, RENDERED, 10))
     ask = {"temperature": 0, "max_tokens": 10}
     assert client.chat_completion(MESSAGES, **ask).choices[0].message.content == expected

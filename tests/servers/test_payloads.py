@@ -69,3 +69,11 @@ def test_the_two_stage_example_runs(server, tiny):
     command = [sys.executable, djl.ROOT / "examples" / "two_stage.py", server.url, tiny.base]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "The same tokens: True" in output
+
+
+@on("native-async-vllm")
+def test_an_adapter_that_vllm_would_apply_only_in_part_is_refused(server, tiny):
+    src = server.model_dir / "embedding"
+    models.build_adapter(tiny.base, src, 1, target_modules=["embed_tokens", "q_proj"])
+    refusal = server.http.post("/adapters", json={"name": "e", "src": str(src)})
+    assert refusal.status_code == 400 and "embed_tokens" in refusal.json()["error"]

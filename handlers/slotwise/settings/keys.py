@@ -61,7 +61,9 @@ _SPECULATION = (
     "speculation stays off; to turn it on, write "
     'option.speculative_config={"model": "DRAFT_MODEL", "num_speculative_tokens": 4}'
 )
-_BUILD = "it applied when DJL compiled a TensorRT engine; serve a checkpoint quantised beforehand"
+BUILD_TIME = (
+    "it applied when DJL compiled a TensorRT engine; serve a checkpoint quantised beforehand"
+)
 
 
 def _each(names: str, advice: str) -> dict[str, str]:
@@ -87,7 +89,7 @@ DEAD = {
         use_custom_all_reduce logits_dtype trtllm_checkpoint_path num_checkpoint_workers
         num_engine_workers load_by_shard max_draft_len rotary_base rotary_dim rotary_scaling_type
         rotary_scaling_factor baichuan_model_version chatglm_model_version gpt_model_version""",
-        _BUILD,
+        BUILD_TIME,
     ),
     **_each(
         "n_positions unroll compiled_graph_path neuron_optimize_level context_length_estimate",

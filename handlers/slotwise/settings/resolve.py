@@ -124,6 +124,8 @@ class _Resolver:
         key = entry.key[:60].encode("ascii", "backslashreplace").decode()
         if "\xef\xbb\xbf" in entry.key:
             return f"{key} has no effect: serving.properties starts with a byte-order mark"
+        if (name, self.engine) == ("quantization", "trtllm"):
+            return f"{key} has no effect: {keys.BUILD_TIME}"
         if name in keys.DEAD:
             return f"{key} has no effect: {keys.DEAD[name]}"
         for engine in PACKAGES:

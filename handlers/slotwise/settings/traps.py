@@ -85,18 +85,20 @@ def check_deployment(resolution: Resolution, variables: Mapping[str, str]) -> No
         report = findings.warn if engine.value == "MPI" else findings.error
         report(engine, f"{engine}: write engine=Python (Slotwise's is option.llm_engine)")
     mpi = decision.mpi or (not decision.rolling and mode.is_true(entries, "option.mpi_mode"))
-    if mpi and (settings.tensor_parallel_degree, settings.pipeline_parallel_degree) != (1, 1):
+    several = (settings.tensor_parallel_degree, settings.pipeline_parallel_degree) != (1, 1)
+    if mpi and several:
         edit = MPI_EDIT if settings.engine == "trtllm" else "remove option.mpi_mode and engine=MPI"
         findings.error(
             entries.get("option.mpi_mode") or entries.get("option.rolling_batch"),
             f"DJL would start one handler for each GPU under MPI; {edit}",
         )
     elif settings.engine == "trtllm" and mode.raw(entries, "option.backend") != "pytorch":
-        findings.warn(
+        report = findings.error if several or decision.asynchronous else findings.warn
+        report(
             entries.get("option.backend"),
             "without option.backend=pytorch, DJL's TensorRT-LLM image compiles an engine and "
             "forces option.rolling_batch=trtllm under MPI, which Slotwise refuses on several GPUs "
-            "or in async mode",
+            f"or in async mode; {MPI_EDIT}",
         )
     if settings.mode == "rolling":
         if mode.is_true(entries, "option.enable_lora"):

@@ -17,6 +17,10 @@ from slotwise.settings.findings import masked
 from slotwise.settings.model import Settings
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only values of max_lora_rank that it takes
+# With prompt embeddings in a batch, vLLM embeds only some of its tokens but keeps the adapter
+# indices of all. A LoRA wrapper on the embedding layer then kills the engine, so it gets none.
+_ALL_BUT_THE_EMBEDDING = """q_proj k_proj v_proj qkv_proj o_proj gate_proj up_proj gate_up_proj
+    down_proj experts gate lm_head c_attn c_proj c_fc query_key_value dense fc1 fc2 out_proj"""
 
 
 class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
@@ -53,6 +57,13 @@ def _values(settings: Settings) -> dict[str, Any]:
             max_cpu_loras=max(slots, settings.max_cpu_loras or 0),
             max_lora_rank=next((allowed for allowed in _RANKS if allowed >= rank), rank),
         )
+        if settings.engine_args.get("enable_prompt_embeds", "").lower() == "true":
+            values["lora_target_modules"] = _ALL_BUT_THE_EMBEDDING
+            if "embed" in settings.engine_args.get("lora_target_modules", ""):
+                raise LoadError(
+                    "vLLM cannot apply LoRA to the embedding with option.enable_prompt_embeds; "
+                    "remove it from option.lora_target_modules"
+                )
     if settings.lmcache_config_file:
         file = settings.model_dir / settings.lmcache_config_file
         if not file.is_file():

@@ -11,7 +11,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine import exceptions
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from slotwise.core.adapters.files import read_config
+from slotwise.core.adapters.files import read_config, tensor_names
 from slotwise.core.errors import EngineDeadError, LoadError, RequestError, describe
 from slotwise.core.types import Adapter, EngineInfo, Request, Step, Top
 from slotwise.engines.base import accepted, end_tokens, to_torch
@@ -19,6 +19,7 @@ from slotwise.engines.vllm import arguments, chat, sampling
 from slotwise.settings.model import Settings
 
 _DEAD = "vLLM's engine process has died"
+_PACKED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _MOST_LOGPROBS = 1024  # where vLLM is told to allow any number
 
 
@@ -145,6 +146,14 @@ class VllmEngine:
         for name in ("rank_pattern", "alpha_pattern"):
             if config.get(name) and name not in PEFTHelper.__dataclass_fields__:
                 raise ValueError(f"this vLLM ignores its {name}")
+        if targets := self.llm.vllm_config.lora_config.target_modules:
+            for key in await asyncio.to_thread(tensor_names, adapter.path):
+                parts = set(key.split("."))
+                if not parts & {*targets, *(p for t in targets for p in _PACKED.get(t, ()))}:
+                    raise ValueError(
+                        f"vLLM would leave out its {key}: see option.lora_target_modules, which "
+                        "option.enable_prompt_embeds also limits"
+                    )
         try:
             await self.llm.add_lora(_lora(adapter))
         except Exception:

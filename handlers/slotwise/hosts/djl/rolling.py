@@ -101,7 +101,9 @@ class RollingHost:
         if dead and not self._witness:
             # Java restarts a worker only if it dies during a call, and forgets that call's slots.
             # So one slot gets its error but stays in the batch, to be the only one in that call.
-            self._witness = min(self._slots, key=lambda slot: slot.opened)
+            self._witness = min(
+                self._slots, key=lambda slot: (slot.box.written > 0, slot.box.whole)
+            )
         for position, slot in enumerate(self._slots):
             box = slot.box
             if not (box.chunks or box.done):
