@@ -74,7 +74,7 @@ async def test_base_and_adapters_mix_in_one_batch(engine, tiny):
 
 async def test_an_adapter_that_it_cannot_compute_is_refused(engine, tiny, tmp_path):
     with pytest.raises(Exception, match=r"(?i)dora"):
-        await engine.load_adapter(adapter(models.altered(tiny.a, tmp_path / "d", use_dora=True)))
+        engine.info.vet_adapter(adapter(models.altered(tiny.a, tmp_path / "d", use_dora=True)))
     assert await tokens_of(engine, request("Hi")) == models.reference(tiny.base, "Hi", 8)
 
 

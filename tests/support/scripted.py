@@ -19,6 +19,7 @@ import slotwise.engines
 from slotwise.core.checks import from_annotation
 from slotwise.core.errors import EngineDeadError, RequestError
 from slotwise.core.types import EngineInfo, Step
+from slotwise.engines.base import require_plain_lora
 
 EOS = 257
 
@@ -44,7 +45,7 @@ class ScriptedEngine:
         shared = (
             "top_p top_k seed min_tokens ignore_eos stop_token_ids logit_bias priority cache_salt"
         )
-        features = ["prompt_embeds", "prompt_logprobs", "structured_outputs"]
+        features = ["bad_words", "prompt_embeds", "prompt_logprobs", "structured_outputs"]
         self.info = EngineInfo(
             name="scripted",
             tokenizer=tokenizer or QuickTokenizer(folder),
@@ -58,6 +59,7 @@ class ScriptedEngine:
             },
             refusals={"min_p": "set option.example"},
             model_config=config,
+            vet_adapter=require_plain_lora,
         )
         self.requests, self.running, self.adapters = [], set(), {}
         self.most_adapters = 0
@@ -110,8 +112,8 @@ class ScriptedEngine:
     async def load_adapter(self, adapter):
         await asyncio.sleep(0.001)
         config = json.loads((adapter.path / "adapter_config.json").read_text())
-        if config.get("use_dora"):
-            raise ValueError("no DoRA here")
+        if config.get("fails_to_load"):
+            raise ValueError("the script says no")
         self.adapters[adapter.engine_id] = config["lora_alpha"]
         self.most_adapters = max(self.most_adapters, len(self.adapters))
 

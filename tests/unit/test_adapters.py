@@ -188,3 +188,48 @@ async def test_any_order_of_changes_and_requests_gives_the_right_weights(local, 
             await registry.unregister(name)
         await until(lambda: not service.engine.adapters)
         assert service.engine.most_adapters == 2
+
+
+async def test_a_variant_is_refused_even_when_there_is_no_room_to_load_it(local, tiny, tmp_path):
+    async with local(adapters={"a": tiny.a}, max_loras=1) as service:
+        busy = await service.begun(lmi("x", 50, True, adapter_id="a", **LONG))
+        with pytest.raises(RequestError, match="use_dora"):
+            await service.adapters.update(
+                "a", str(models.altered(tiny.b, tmp_path / "d", use_dora=True))
+            )
+        assert (await service.ask(lmi("x", adapter_id="a"))).text == "11:x"
+        await busy
+        late = models.altered(tiny.b, tmp_path / "late", fails_to_load=True)
+        await service.adapters.register("late", str(late), preload=False)
+        assert (await service.ask(lmi("x", adapter_id="late"))).status == 424
+
+
+async def test_one_endless_stream_stalls_neither_a_newcomer_nor_its_own_tenant(local, tiny):
+    async with local(adapters={"a": tiny.a, "b": tiny.b, "c": tiny.c}, max_loras=2) as service:
+        await service.begun(lmi("x", 9, True, adapter_id="a", custom_data={"hang_at": 1}))
+        served = asyncio.Event()
+
+        async def busy(count):
+            while not served.is_set():
+                await service.ask(lmi("x", count, adapter_id="b", **LONG))
+
+        tasks = [asyncio.create_task(busy(count)) for count in (11, 17, 29)]
+        await until(lambda: len(service.engine.running) == 4)
+        answers = await asyncio.gather(*(service.ask(lmi("x", adapter_id=name)) for name in "ca"))
+        served.set()
+        await asyncio.gather(*tasks)
+    assert [answer.text for answer in answers] == ["33:x", "11:x"]
+
+
+async def test_each_adapter_runs_its_own_code(local, tiny, tmp_path):
+    hook = "import slotwise, helper\n@slotwise.on_request\ndef f(b): return {'inputs': helper.WORD}"
+    adapters = {name: shutil.copytree(tiny.a, tmp_path / name) for name in ("one", "two")}
+    for name, folder in adapters.items():
+        (folder / "model.py").write_text(hook)
+        (folder / "helper.py").write_text(f"WORD = {name!r}")
+    router = "import slotwise\n@slotwise.on_request\ndef f(b): return {**b, 'adapter': 'two'}"
+    async with local(adapters=adapters, model_py=router) as service:
+        answers = [
+            await service.ask({"inputs": "x", "adapter": name}) for name in ("one", "two", None)
+        ]
+    assert [answer.text for answer in answers] == ["11:one", "11:two", "11:two"]

@@ -57,6 +57,11 @@ REFUSED = [
     (lmi("hi", min_p=0.1), "min_p is refused: set option.example"),
     (lmi("hi", typical_p=0.5), "typical_p is refused: the scripted engine does not support it"),
     (lmi("hi", num_beams=2), "num_beams is refused: beam search"),
+    (lmi("hi", stream_interval=10**6), "stream_interval is refused"),
+    (lmi("hi", n=128, bad_words=["x" * 1024] * 64), "bad_words is too large"),
+    (lmi("hi", response_format={"type": "json_object", "shema": {}}), 'unknown key "shema"'),
+    ({**lmi("hi", request_id="a"), "request_id": "b"}, "they are one option"),
+    ({"messages": HI, "documents": [{"text": "x" * 200_000}]}, "characters long"),
     (lmi("hi", detokenize=False), "detokenize is refused"),
     (lmi("hi", output_formatter="3p"), "output_formatter must be one of"),
     (lmi("hi", custom_data=nested(70)), "nested more than 64"),
@@ -224,3 +229,14 @@ async def test_no_value_in_any_field_is_an_internal_error(local):
             )
             answer = await service.ask(body)
             assert answer.status < 500 and b"internal error" not in answer.body, json.dumps(body)
+
+
+async def test_truncating_tokenises_only_what_could_be_kept(local, monkeypatch):
+    async with local() as service:
+        vocabulary, sizes = service.service._admission.vocabulary, []
+        encode = vocabulary.encode
+        monkeypatch.setattr(
+            vocabulary, "encode", lambda t, **k: sizes.append(len(t)) or encode(t, **k)
+        )
+        answer = await service.ask(lmi("x" * 1_000_000 + "end", truncate=4, details=False))
+    assert answer.text == "xend" and max(sizes) < 1000

@@ -103,6 +103,7 @@ async def test_what_model_selects(local, tiny):
             {"a": 1},
         ),
         ({"grammar": {"type": "json", "value": '{"a": 1}'}}, "json", {"a": 1}),
+        ({"response_format": {"type": "json_object", "schema": {"a": 1}}}, "json", {"a": 1}),
         ({"grammar": {"type": "regex", "value": "a+"}}, "regex", "a+"),
         ({"structured_outputs": {"choice": ["a", "b"], "json": None}}, "choice", ["a", "b"]),
         ({"guided_grammar": 'root ::= "a"'}, "grammar", 'root ::= "a"'),

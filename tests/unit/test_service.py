@@ -7,7 +7,7 @@ import pytest
 
 import slotwise
 from slotwise.core import limits
-from slotwise.core.errors import LoadError
+from slotwise.core.errors import LoadError, RequestError
 from tests.support.client import lmi
 from tests.support.local import until
 
@@ -147,3 +147,30 @@ async def test_a_request_stopped_before_it_starts_is_still_answered(local):
         await service.service.close()
         await until(lambda: box.done)
         assert (await answer).status == 503
+
+
+async def test_a_templates_complaint_goes_to_the_caller_but_not_the_log(local, capsys):
+    def refuse(messages, **_):
+        raise ValueError(f"cannot take {messages}")
+
+    async with local() as service:
+        service.engine.info.tokenizer.apply_chat_template = refuse
+        answer = await service.ask({"messages": [{"role": "user", "content": "private"}]})
+    assert "private" in answer.error and "private" not in capsys.readouterr().out
+
+
+async def test_the_native_host_lets_go_of_a_reply_that_is_never_read(local, monkeypatch):
+    from slotwise.hosts.asgi import invoke
+
+    monkeypatch.setattr(invoke, "PATIENCE_SECONDS", 0.2)
+    inbox, budget = asyncio.Queue(), invoke.Budget(10)
+    inbox.put_nowait({"type": "http.request", "body": json.dumps(lmi("hi")).encode()})
+    scope = {"headers": [], "query_string": b""}
+    async with local() as service:
+        route = invoke.Invoke(service.service, None, budget)
+        stuck = asyncio.create_task(route(scope, inbox.get, lambda _: asyncio.Event().wait()))
+        await until(lambda: budget.held)
+        with pytest.raises(RequestError, match="too many bytes"):
+            await route(scope, inbox.get, None)
+        await asyncio.wait([stuck])
+    assert stuck.cancelled() and budget.held == 0

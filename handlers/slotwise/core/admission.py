@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import orjson
+
 from slotwise.core import limits, logs, payloads
 from slotwise.core.call import Call
 from slotwise.core.chat import TemplateRenderer
@@ -22,6 +24,7 @@ from slotwise.settings.model import Settings
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _FROM_GENERATION_CONFIG = ("top_p", "top_k", "min_p", "repetition_penalty")
+_CHAT_OVERHEAD = 1 << 16  # room for the JSON around the text that a template prints
 _POSITIVE = integer(1)
 _TRUNCATION = integer(-1)
 _SIDE = one_of("left", "right")
@@ -93,15 +96,24 @@ class Admission:
         cache_salt = options.pop("cache_salt", None) or None
         self._check_features(call)
         self._refuse_unknown(call)
+        _check_repeated_work(call, options)
 
         if call.chat:
-            self._check_size("messages", _characters(call.chat.messages), truncate)
+            parts = [
+                call.chat.messages,
+                call.chat.tools,
+                call.chat.documents,
+                call.chat.template_kwargs,
+            ]
+            self._check_size("messages", len(orjson.dumps(parts)) - _CHAT_OVERHEAD)
             chat = self._render_chat(call.chat, call.guide)
             prompts = [_Prompt(None, chat.token_ids)]
             rules.skip_special &= not chat.keep_special_tokens
         else:
             chat = RenderedChat([], call.guide)
-            prompts = [self._prompt(call, one, add_special, truncate) for one in call.prompts]
+            prompts = [
+                self._prompt(call, one, add_special, truncate, keep_start) for one in call.prompts
+            ]
 
         generations: list[Generation] = []
         for number_, prompt in enumerate(prompts):
@@ -198,24 +210,32 @@ class Admission:
             others = f" (and {', '.join(names[1:6])[:200]})" if names[1:] else ""
             logs.about_request(f"ignored: {error.message}{others}")
 
-    def _check_size(self, name: str, characters: int, truncate: int | None) -> None:
+    def _check_size(self, name: str, characters: int) -> None:
         """Refuse text that cannot fit, without the seconds that tokenising it would take."""
         context = self._info.context_length
-        if truncate is None and characters > context * self.vocabulary.longest_token:
+        if characters > context * self.vocabulary.longest_token:
             raise RequestError(
                 f"{name} is {characters} characters long, far past the limit of {context} tokens",
                 param=name,
             )
 
-    def _prompt(self, call: Call, value: Any, add_special: bool, truncate: int | None) -> _Prompt:
+    def _prompt(
+        self, call: Call, value: Any, add_special: bool, truncate: int | None, keep_start: bool
+    ) -> _Prompt:
         name = call.prompt_field
         if name == "prompt_embeds":
             if truncate is not None:
                 raise RequestError("truncate cannot be used with prompt_embeds", param="truncate")
             return _Prompt("", [], payloads.read_embeds(value, self._info))
         if isinstance(value, str):
-            self._check_size(name, len(value), truncate)
-            return _Prompt(value, self.vocabulary.encode(value, special=add_special))
+            text = value
+            if truncate is not None:  # tokenise only as much as could be kept
+                context = self._info.context_length
+                tokens = min(truncate + 8, context) if truncate > 0 else context
+                most = tokens * self.vocabulary.longest_token
+                text = value[:most] if keep_start else value[-most:]
+            self._check_size(name, len(text))
+            return _Prompt(value, self.vocabulary.encode(text, special=add_special))
         size = self._info.vocab_size
         for token in value:
             if type(token) is not int or not 0 <= token < size:
@@ -246,9 +266,23 @@ class Admission:
         return min(asked or call.max_tokens or context, context - length)
 
 
-def _characters(messages: list[Json]) -> int:
-    contents = [message.get("content") or "" for message in messages]
-    return sum(
-        len(content) if isinstance(content, str) else sum(len(part["text"]) for part in content)
-        for content in contents
-    )
+def _check_repeated_work(call: Call, options: Json) -> None:
+    def size(prompt: Any) -> int:
+        data = prompt.get("data") if isinstance(prompt, dict) else prompt
+        return len(data) if isinstance(data, str) else 0
+
+    sequences = call.sequences * (len(call.prompts) or 1)
+    words = sum(map(len, options.get("bad_words", ())))
+    loads = [
+        ("bad_words", words * sequences, limits.BAD_WORD_CHARACTERS),
+        (call.prompt_field, sum(map(size, call.prompts)) * call.sequences, limits.PROMPT_BYTES),
+    ]
+    if call.guide:
+        guide_bytes = len(orjson.dumps(call.guide.value))
+        loads.append((call.guide.source, guide_bytes * sequences, limits.GUIDE_BYTES))
+    for name, load, most in loads:
+        if load > most:
+            raise RequestError(
+                f"{name} is too large: its size times the sequences is {load}; the limit is {most}",
+                param=name,
+            )

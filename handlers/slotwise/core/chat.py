@@ -4,7 +4,7 @@ import contextlib
 import json
 from typing import Any
 
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import RequestError, UnrenderableError
 from slotwise.core.text import Vocabulary
 from slotwise.core.types import Chat, Guide, Json, RenderedChat
 
@@ -55,8 +55,6 @@ class TemplateRenderer:
                 **variables,
             )
         except Exception as error:  # templates raise whatever they like
-            raise RequestError(
-                f"messages were refused by the chat template: {error}", param="messages"
-            ) from None
+            raise UnrenderableError(error) from None
         # The template has already written the start token.
         return RenderedChat(self._vocabulary.encode(text, special=chat.add_special_tokens), guide)

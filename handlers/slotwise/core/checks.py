@@ -36,7 +36,7 @@ def _number(value: object) -> int | float | None:
 
 def _structure(value: Any) -> Any:
     """Read a list or an object that a command-line client sent as text."""
-    if isinstance(value, str) and value[:1] in ("[", "{"):
+    if isinstance(value, str) and value[:1] in ("[", "{") and len(value) <= limits.JSON_AS_TEXT:
         try:
             value = orjson.loads(value)
         except orjson.JSONDecodeError:

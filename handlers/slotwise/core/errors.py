@@ -15,8 +15,17 @@ class RequestError(Exception):
         line = " ".join(message[: 4 * _LONGEST_MESSAGE].split())[:_LONGEST_MESSAGE]
         self.message = "".join(c if c.isprintable() else "?" for c in line)
         self.status = status
+        self.logged = self.message  # replaced where the message may quote the prompt
         self.param = param
         super().__init__(self.message)
+
+
+class UnrenderableError(RequestError):
+    """A chat template refused the messages. Its reason may quote them, so it is not logged."""
+
+    def __init__(self, reason: Exception) -> None:
+        super().__init__(f"messages were refused by the chat template: {reason}", param="messages")
+        self.logged = f"messages were refused by the chat template ({type(reason).__name__})"
 
 
 class EngineDeadError(RequestError):

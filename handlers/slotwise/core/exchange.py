@@ -9,6 +9,7 @@ from slotwise.core.adapters.registration import Registration
 from slotwise.core.call import Incoming, Reply
 from slotwise.core.checks import short_string
 from slotwise.core.errors import RequestError
+from slotwise.core.fields import Fields
 from slotwise.core.generation import Generation
 from slotwise.core.hooks import RequestContext
 from slotwise.core.logs import label
@@ -22,11 +23,11 @@ CLOSED = 499  # nginx's status for a request that its own side gave up
 
 
 def body_id(body: Json) -> str | None:
-    nested = body.get("parameters")
-    value = body.get("request_id")
-    if value is None and isinstance(nested, dict):
-        value = nested.get("request_id")
-    return None if value is None else short_string("request_id", value) or None
+    sources = {name: body[name] for name in ("request_id", "parameters") if name in body}
+    if not isinstance(sources.get("parameters"), dict | str):
+        sources.pop("parameters", None)  # a formatter may have its own use for it
+    given: str | None = Fields(sources).take("request_id", short_string)
+    return given or None
 
 
 class Exchange:
@@ -97,6 +98,6 @@ class Exchange:
                 (one.first_token_at - self.arrived for one in begun), default=None
             ),
             total_seconds=time.monotonic() - self.arrived,
-            error=error.message if error else None,
+            error=error.logged if error else None,
             prompt=generations[0].prompt_text if with_prompt and generations else None,
         )

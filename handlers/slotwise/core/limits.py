@@ -10,3 +10,8 @@ LIST_OPTION_ITEMS = 1024
 MESSAGES = 10_000
 ID_LENGTH = 256
 UNSENT_BYTES = 16 << 20
+JSON_AS_TEXT = 1 << 18
+# An engine repeats some work for each sequence, so these bound a size times the sequences.
+BAD_WORD_CHARACTERS = 1 << 18
+GUIDE_BYTES = 1 << 21
+PROMPT_BYTES = 1 << 28

@@ -34,6 +34,7 @@ _NEUTRAL: Json = {
     "bad_words": [],
     "logit_bias": {},
     "priority": 0,
+    "stream_interval": 1,
     "num_beams": 1,
     "use_beam_search": False,
     "length_penalty": 1,
@@ -51,6 +52,8 @@ NEVER = {
         ("output_kind", "detokenize", "flat_logprobs", "skip_clone", "output_text_buffer_length"),
         _OWNED,
     ),
+    # A long interval would look like a stalled engine.
+    "stream_interval": "a stream has one record a token",
     "spaces_between_special_tokens": "the tokenizer decides the spacing",
     "kv_transfer_params": "disaggregated serving is not supported",
     "ec_transfer_params": "disaggregated serving is not supported",

@@ -113,13 +113,16 @@ class Service:
         code = self._code_for(exchange)
         if unreadable and not (code and code.reads_raw):
             raise unreadable
-        if code and code.rewrite:
+        applied = []
+        # Twice at most: the model's code may choose an adapter that has code of its own.
+        while code and code.rewrite and code.rewrite not in applied and len(applied) < 2:
+            applied.append(code.rewrite)
             payload = await self._run(True, self._rewrite, code, incoming, payload)
             body = payload if isinstance(payload, dict) else {}
             exchange.identify(body)
             rechosen = choose(incoming, body).over(choice)
             if rechosen != choice or not exchange.held:
-                await self._hold(exchange, rechosen)
+                await self._hold(exchange, choice := rechosen)
                 code = self._code_for(exchange)
         if not isinstance(payload, dict):
             kind = "a string" if isinstance(payload, str) else show(payload)
@@ -231,8 +234,11 @@ class Service:
         if len(runs) == 1:
             await runs[0]()
         else:
-            tasks = [self._loop.create_task(run()) for run in runs]
+            tasks: list[asyncio.Task[None]] = []
             try:
+                for run in runs:
+                    tasks.append(self._loop.create_task(run()))
+                    await asyncio.sleep(0)  # an engine may prepare each on the loop
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
                 for task in done:
                     task.result()
@@ -241,7 +247,8 @@ class Service:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
         scores = sum(len(one.tops) + len(one.prompt_logprobs or ()) for one in generations)
-        return await self._run(box.whole and scores > 256, reply.end, generations)
+        large = scores > 256 or len(generations) > 8 or len(generations[0].ids) > 2048
+        return await self._run(box.whole and large, reply.end, generations)
 
     async def _generate(
         self, exchange: Exchange, one: Generation, emit: Callable[[Generation], None] | None

@@ -142,6 +142,8 @@ class EngineInfo:
     model_config: Json = field(default_factory=dict)
     max_logprobs: int = 20
     adapter_capacity: int | None = None  # set where the engine holds fewer than max_cpu_loras
+    # Raises for an adapter that the engine would refuse. It runs on a thread and needs no slot.
+    vet_adapter: Callable[[Adapter], object] | None = None
     render_chat: Callable[[Chat, Guide | None], RenderedChat] | None = None
     response_object: Callable[[Json], Any] | None = None  # what LMI's async formatters are given
 

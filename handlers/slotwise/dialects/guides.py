@@ -36,17 +36,21 @@ def _guide(kind: str, value: Any, source: str) -> Guide | None:
 
 def _response_format(name: str, value: Any) -> Guide | None:
     spec = mapping(name, value)
-    kind, inner = spec.get("type"), spec.get("value")
+    kind, inner = spec.get("type"), spec.get("value", spec.get("schema"))
     if kind == "text":
         return None
     if kind == "structural_tag":
         return _guide(kind, spec, name)
+    if unknown := sorted(
+        spec.keys() - {"type", "value", "schema", "json_schema", "strict", "name"}
+    ):
+        raise RequestError(f"{name} has the unknown key {show(unknown[0])}", param=name)
     if kind == "regex":
         return _guide(kind, inner, name)
     if kind not in ("json", "json_object", "json_schema"):
         raise wrong(f"{name}.type", "text, json_object, json_schema, json or regex", kind)
     # TGI and huggingface_hub put the schema in `value`; OpenAI wraps it with a name.
-    if kind == "json_schema":
+    if kind == "json_schema" or "json_schema" in spec:
         wrapper = mapping(f"{name}.json_schema", spec.get("json_schema", inner))
         inner = wrapper.get("schema", wrapper if "json_schema" not in spec else None)
         if inner is None:

@@ -1,9 +1,11 @@
 """Imports a model.py and sorts its functions, refusing the forms that cannot be honoured."""
 
+import contextlib
 import inspect
 import sys
+import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,6 +15,7 @@ from slotwise.core.hooks import MARK
 
 Function = Callable[..., Any]
 
+_IMPORTING = threading.Lock()
 _USE_HOOKS = "move it into @slotwise.on_request and @slotwise.on_reply functions"
 _SCRIPT_FUNCTIONS = ("model_fn", "input_fn", "predict_fn", "output_fn")
 _ARGUMENTS = {
@@ -41,6 +44,27 @@ def _import(file: Path) -> ModuleType:
     finally:
         del sys.modules[name]
     return module
+
+
+@contextlib.contextmanager
+def _own_modules(folder: Path) -> Iterator[None]:
+    """Let an adapter's model.py import the files beside it, and never another adapter's."""
+    names = [file.stem for file in folder.glob("*.py")]
+    with _IMPORTING:
+        path, others = list(sys.path), {n: sys.modules.pop(n) for n in names if n in sys.modules}
+        sys.path.insert(0, str(folder))
+        try:
+            yield
+        finally:
+            sys.path[:] = path
+            for name in names:
+                sys.modules.pop(name, None)
+            sys.modules.update(others)
+
+
+def discover_for_adapter(folder: Path) -> dict[str, Function]:
+    with _own_modules(folder):
+        return discover(folder)
 
 
 def _role(name: str, function: Function, named_formatter: str | None) -> str | None:

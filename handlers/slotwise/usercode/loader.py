@@ -12,7 +12,7 @@ from slotwise.dialects.router import Router
 from slotwise.hosts.djl import classes
 from slotwise.settings.model import Settings
 from slotwise.usercode import rolling, wrappers
-from slotwise.usercode.discovery import Function, discover, first_annotation
+from slotwise.usercode.discovery import Function, discover_for_adapter, first_annotation
 
 _ROLLING_TYPES = ("Input", "TextGenerationOutput", "RequestOutput")
 
@@ -29,7 +29,7 @@ class CodeLoader:
         self._adapter_names = adapter_names
 
     def __call__(self, folder: Path) -> UserCode | None:
-        return self.build(discover(folder))
+        return self.build(discover_for_adapter(folder))
 
     def _is_rolling_form(self, function: Function) -> bool:
         """An annotation settles the form; without one, LMI's mode does."""

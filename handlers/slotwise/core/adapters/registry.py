@@ -225,6 +225,11 @@ class Registry:
         # vLLM keys its prefix cache by the name and its weights by the id. Neither is used twice.
         entry.adapter = Adapter(entry.name, f"slotwise-{copy.name}", next(self._ids), copy)
         try:
+            if self._info.vet_adapter:
+                await asyncio.to_thread(self._info.vet_adapter, entry.adapter)
+        except Exception as error:
+            raise BadAdapterError(f"the engine cannot load it: {error}") from None
+        try:
             entry.code = await asyncio.to_thread(self._load_code, copy)
         except LoadError as error:
             raise BadAdapterError(str(error)) from None

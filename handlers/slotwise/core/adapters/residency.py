@@ -9,6 +9,8 @@ from slotwise.core.errors import EngineDeadError, RequestError, describe, show
 from slotwise.core.logs import label, log
 from slotwise.core.types import Engine
 
+_PATIENCE_SECONDS = 0.25
+
 
 class Residency:
     """One task does all loading and unloading, in order, so no caller can cut it short."""
@@ -21,6 +23,8 @@ class Residency:
         # While others wait for room, this one takes no new sequences. Else busy tenants would
         # keep their places for ever.
         self._draining: Registration | None = None
+        self._tried: set[Registration] = set()
+        self._patience, self._drain_until = _PATIENCE_SECONDS, 0.0
         self._changed = asyncio.Event()
         self._worker: asyncio.Task[None] | None = None
 
@@ -78,15 +82,17 @@ class Residency:
                 await asyncio.to_thread(self._delete, entry.adapter.path)
                 continue
             entry = next(iter(self._wanted))
-            failure = await self._load(entry)
-            for ready in self._wanted.pop(entry):
-                if ready.done():
-                    continue
-                if failure:
-                    ready.set_exception(RequestError(failure.message, failure.status))
-                else:
-                    self._use(entry)
-                    ready.set_result(None)
+            self._answer(entry, await self._load(entry))
+
+    def _answer(self, entry: Registration, failure: RequestError | None) -> None:
+        for ready in self._wanted.pop(entry, ()):
+            if ready.done():
+                continue
+            if failure:
+                ready.set_exception(RequestError(failure.message, failure.status))
+            else:
+                self._use(entry)
+                ready.set_result(None)
 
     def _is_awaited(self, entry: Registration) -> bool:
         return not all(ready.done() for ready in self._wanted[entry])
@@ -108,12 +114,29 @@ class Residency:
             elif idle := self._idle():
                 await self._unload(idle)
             else:
-                if self._draining is None or self._draining.pin:
-                    self._draining = next((e for e in self._loaded if not e.pin), None)
-                self._changed.clear()
-                await self._changed.wait()
-        self._draining = None
+                await self._drain()
+        self._draining, self._tried, self._patience = None, set(), _PATIENCE_SECONDS
         return None
+
+    async def _drain(self) -> None:
+        """Wait for a change. An adapter that does not fall idle in time is let go for the next.
+
+        The time doubles once each has had its turn, so one of them must get there.
+        """
+        loop = asyncio.get_running_loop()
+        if self._draining is None or self._draining.pin or loop.time() >= self._drain_until:
+            if self._draining in self._loaded:
+                self._answer(self._draining, None)
+            unpinned = [entry for entry in self._loaded if not entry.pin]
+            if self._tried.issuperset(unpinned):
+                self._tried, self._patience = set(), 2 * self._patience
+            self._draining = next((entry for entry in unpinned if entry not in self._tried), None)
+            self._tried.update([self._draining] if self._draining else [])
+            self._drain_until = loop.time() + self._patience
+        self._changed.clear()
+        alarm = loop.call_later(self._drain_until - loop.time() + 0.01, self._changed.set)
+        await self._changed.wait()
+        alarm.cancel()
 
     async def _unload(self, entry: Registration) -> None:
         assert entry.adapter

@@ -73,6 +73,8 @@ class TorchEngine:
             options.max_num_batched_tokens or (256 if model.device.type == "cpu" else 2048),
         )
 
+        info.vet_adapter = self.batch.lora.read
+
     def _main(self, settings: Settings) -> None:
         try:
             self._load(settings)

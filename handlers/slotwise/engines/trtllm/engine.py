@@ -88,6 +88,7 @@ class TrtllmEngine:
             refusals=refusals,
             generation_config=generation,
             model_config=config,
+            vet_adapter=self._vet,
             max_logprobs=most if self._scores else 0,
         )
         self._watchdog = asyncio.get_running_loop().create_task(self._watch())
@@ -209,10 +210,13 @@ class TrtllmEngine:
             inbox.put(EngineDeadError(reason))
 
     async def load_adapter(self, adapter: Adapter) -> None:
-        """Only check it: the worker loads it on first use, where a bad one would kill it."""
+        """The worker loads it on first use."""
+
+    def _vet(self, adapter: Adapter) -> None:
+        """A bad adapter would kill the worker."""
         unsupported = ("rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias")
         require_plain_lora(adapter, also=unsupported)
-        for key in await asyncio.to_thread(tensor_names, adapter.path):
+        for key in tensor_names(adapter.path):
             match = LORA_KEY.fullmatch(key)
             name = match[1].rpartition(".")[2] if match else ""
             if not match or name in ("embed_tokens", "lm_head"):

@@ -15,7 +15,7 @@ from vllm.utils.mistral import is_mistral_tokenizer
 
 from slotwise.core import logs
 from slotwise.core.chat import NO_TEMPLATE
-from slotwise.core.errors import LoadError, RequestError
+from slotwise.core.errors import LoadError, RequestError, UnrenderableError
 from slotwise.core.types import Chat, Guide, Json, Parsed, RenderedChat, ToolCall
 from slotwise.engines.base import accepted
 from slotwise.settings.model import Settings
@@ -129,7 +129,7 @@ class ChatRenderer:
         except Exception as error:
             if type(error).__name__ == "ChatTemplateResolutionError":
                 raise RequestError(NO_TEMPLATE, param="messages") from None
-            raise RequestError(f"messages cannot be rendered: {error}", param="messages") from None
+            raise UnrenderableError(error) from None
 
     def _render(self, request: Any, guide: Guide | None) -> RenderedChat:
         tokenizer = self._renderer.tokenizer

@@ -68,6 +68,7 @@ class VllmEngine:
             model_config=config.hf_config.to_dict(),
             max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else _MOST_LOGPROBS,
             adapter_capacity=arguments.adapter_capacity(settings),
+            vet_adapter=self._vet,
             render_chat=chat.ChatRenderer(settings, llm.renderer, config),
             response_object=chat.response_object,
         )
@@ -140,20 +141,24 @@ class VllmEngine:
         if finish in ("error", "abort"):
             raise RequestError(f"vLLM ended the request with the reason {finish}", 500)
 
-    async def load_adapter(self, adapter: Adapter) -> None:
+    def _vet(self, adapter: Adapter) -> None:
+        lora_config = self.llm.vllm_config.lora_config
+        PEFTHelper.from_local_dir(str(adapter.path), None).validate_legal(lora_config)
         # Older releases drop these without a word, and then compute another adapter.
         config = read_config(adapter.path)
         for name in ("rank_pattern", "alpha_pattern"):
             if config.get(name) and name not in PEFTHelper.__dataclass_fields__:
                 raise ValueError(f"this vLLM ignores its {name}")
-        if targets := self.llm.vllm_config.lora_config.target_modules:
-            for key in await asyncio.to_thread(tensor_names, adapter.path):
-                parts = set(key.split("."))
-                if not parts & {*targets, *(p for t in targets for p in _PACKED.get(t, ()))}:
+        if targets := lora_config.target_modules:
+            served = {*targets, *(part for one in targets for part in _PACKED.get(one, ()))}
+            for key in tensor_names(adapter.path):
+                if served.isdisjoint(key.split(".")):
                     raise ValueError(
                         f"vLLM would leave out its {key}: see option.lora_target_modules, which "
                         "option.enable_prompt_embeds also limits"
                     )
+
+    async def load_adapter(self, adapter: Adapter) -> None:
         try:
             await self.llm.add_lora(_lora(adapter))
         except Exception:

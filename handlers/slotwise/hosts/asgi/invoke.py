@@ -15,6 +15,7 @@ from slotwise.core.service import Service
 # The server applies back-pressure between sends, so a reader that has stopped leaves the rest in
 # the mailbox, where it is counted.
 _SEND_BYTES = 1 << 18
+PATIENCE_SECONDS = 60.0  # with a client that has stopped sending, or reading a finished reply
 _TGI_ERRORS = {400: "validation", 429: "overloaded"}
 _GONE = "the client closed the connection"
 
@@ -37,45 +38,83 @@ def failure_body(error: RequestError, route: str | None, request_id: str | None 
     return error_body(error, request_id)
 
 
+class Budget:
+    """The bytes that wait outside the service's own bound: uploads, and replies not yet read."""
+
+    def __init__(self, most: int) -> None:
+        self.most, self.held = most, 0
+
+
 class Invoke:
-    def __init__(self, service: Service, route: str | None) -> None:
-        self._service, self._route = service, route
+    def __init__(self, service: Service, route: str | None, budget: Budget) -> None:
+        self._service, self._route, self._budget = service, route, budget
         # Under DJL, only a dynamic batch lets the handler write the body of a failure.
         self._id_in_errors = service.settings.mode == "dynamic"
 
     async def _body(self, receive: Receive) -> bytes | None:
         """Read the body, or just enough of one that is too large. None if the client has gone."""
-        parts, size = [], 0
-        while size <= self._service.settings.max_request_bytes:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                return None
-            parts.append(message.get("body", b""))
-            size += len(parts[-1])
-            if not message.get("more_body"):
-                break
-        return b"".join(parts)
+        parts, size, budget = [], 0, self._budget
+        try:
+            while size <= self._service.settings.max_request_bytes:
+                if budget.held > budget.most:
+                    raise RequestError("the server is busy: too many bytes are in transit", 429)
+                # Most bodies come in one part, which needs no timer.
+                message = await (
+                    asyncio.wait_for(receive(), PATIENCE_SECONDS) if size else receive()
+                )
+                if message["type"] == "http.disconnect":
+                    return None
+                parts.append(message.get("body", b""))
+                size, budget.held = size + len(parts[-1]), budget.held + len(parts[-1])
+                if not message.get("more_body"):
+                    break
+            return b"".join(parts)
+        except asyncio.TimeoutError:
+            raise RequestError("the client stopped sending its body", 408) from None
+        finally:
+            budget.held -= size
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = await self._body(receive)
         if body is None:
             return
         query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
-        news = asyncio.Event()
-        box = Mailbox(lambda _: news.set())
-        exchange = self._service.submit(Incoming(_headers(scope), body, self._route, query), box)
-        del body
+        loop, news, task = asyncio.get_running_loop(), asyncio.Event(), asyncio.current_task()
+        assert task
+        unread, timer = 0, None
+
+        def give_up_unless_read(before: int) -> None:
+            nonlocal timer
+            if box.unsent == before:
+                task.cancel()
+            else:
+                timer = loop.call_later(PATIENCE_SECONDS, give_up_unless_read, box.unsent)
+
+        def notify(box: Mailbox) -> None:
+            nonlocal unread
+            news.set()
+            if box.done and box.unsent and relaying and not unread:
+                unread = box.unsent
+                self._budget.held += unread
+                give_up_unless_read(-1)
 
         async def watch() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
             exchange.stop(RequestError(_GONE, CLOSED))
 
-        watcher = asyncio.get_running_loop().create_task(watch())
+        box, relaying = Mailbox(notify), True
+        exchange = self._service.submit(Incoming(_headers(scope), body, self._route, query), box)
+        del body
+        watcher = loop.create_task(watch())
         try:
             await self._relay(box, news, send)
         finally:
+            relaying = False
             watcher.cancel()
+            self._budget.held -= unread
+            if timer:
+                timer.cancel()
             if not box.done:
                 exchange.stop(RequestError(_GONE, CLOSED))
 

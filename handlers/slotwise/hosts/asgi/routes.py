@@ -13,7 +13,7 @@ from slotwise.core.errors import RequestError, show
 from slotwise.core.mailbox import JSON
 from slotwise.core.service import Service
 from slotwise.hosts.asgi.adapters import AdapterRoutes
-from slotwise.hosts.asgi.invoke import Invoke, failure_body
+from slotwise.hosts.asgi.invoke import Budget, Invoke, failure_body
 
 _GENERATING = {
     "/invocations": None,
@@ -29,7 +29,10 @@ _OPEN = ("/ping", "/health")
 
 
 def _router(service: Service) -> Router:
-    started = int(time.time())
+    started, budget = (
+        int(time.time()),
+        Budget(16 * max(service.settings.max_request_bytes, 1 << 24)),
+    )
 
     async def ping(_: Request) -> Response:
         if await service.watchdog.healthy():
@@ -66,7 +69,10 @@ def _router(service: Service) -> Router:
 
     return Router(
         [
-            *(Route(p, Invoke(service, name), methods=["POST"]) for p, name in _GENERATING.items()),
+            *(
+                Route(p, Invoke(service, name, budget), methods=["POST"])
+                for p, name in _GENERATING.items()
+            ),
             *(Route(path, ping, methods=["GET", "POST"]) for path in _OPEN),
             Route("/v1/models", models),
             Route("/v1/embeddings", embeddings, methods=["POST"]),
