@@ -1,5 +1,6 @@
 """Puts the parts together. Every host starts its service here."""
 
+import atexit
 import gc
 import os
 import sys
@@ -60,5 +61,6 @@ async def start(settings: Settings, files: Store) -> Service:
     # Without this, each full collection walks torch's millions of objects and stalls every stream.
     gc.collect()
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or native libraries report their objects as leaked
     log.info("ready in %.1f s", time.monotonic() - began)
     return service

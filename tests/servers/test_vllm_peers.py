@@ -15,6 +15,7 @@ WEATHER = {
     "function": {
         "name": "weather",
         "description": "Today's weather",
+        "strict": True,
         "parameters": {
             "type": "object",
             "properties": {"city": {"enum": ["Oslo", "Bern"]}},
@@ -180,7 +181,7 @@ def test_inputs_that_would_hang_or_kill_vllm_never_reach_it(server, tiny):
     ]
     for parameters in refused:
         answer = post(server, lmi("Hello", **parameters))
-        assert answer.status == 400 and next(iter(parameters)) in answer.error, answer
+        assert answer.status == 400 and next(iter(parameters)) in answer.error, (parameters, answer)
     expected = models.reference(tiny.base, "Hello", 3)
     read = {"max_new_tokens": 3.0, "seed": "1", "cache_salt": 5, "top_k": 2**40, "priority": "-2"}
     assert post(server, lmi("Hello", **read)).ids == expected

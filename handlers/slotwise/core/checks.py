@@ -165,14 +165,14 @@ def _fits_the_wire(value: Any) -> bool:
 
 def from_annotation(annotation: Any) -> Check:
     """Build the check for an engine's own option from the type that the engine declares."""
-    # The wrapping tuple lets the config reach a dataclass, so a misspelt inner key is refused too.
+    # In a tuple, because pydantic takes no config for a dataclass by itself.
     adapter: TypeAdapter[Any] = TypeAdapter(
-        tuple[annotation], config=ConfigDict(extra="forbid", arbitrary_types_allowed=True)
+        tuple[annotation], config=ConfigDict(arbitrary_types_allowed=True)
     )
 
     def check(name: str, value: Any) -> Any:
         try:
-            (read,) = adapter.validate_python((_structure(value),))
+            (read,) = adapter.validate_python((sent := _structure(value),))
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join([name, *map(str, first["loc"][1:])])
@@ -183,6 +183,9 @@ def from_annotation(annotation: Any) -> Check:
             raise RequestError(f"{name}: {error}", param=name) from None
         if isinstance(value, bool) and not isinstance(read, bool):
             raise wrong(name, "a number", value)
+        inner = getattr(read, "__dataclass_fields__", None)
+        if inner and isinstance(sent, dict) and (unknown := sorted(sent.keys() - inner)):
+            raise RequestError(f"{name} has the unknown key {show(unknown[0])}", param=name)
         if not _fits_the_wire(read):
             raise wrong(name, "finite and within 64 bits", value)
         return read
