@@ -128,6 +128,11 @@ def under_djl(folder: Path, rounds: int) -> None:
         ),
         "DJL's rolling handler": (_handler(folder / "d", model, "djl", "rolling", **theirs), "LMI"),
     }
+    theirs = {"entryPoint": "benchmarks.upstream_async", "enable_stateful_sessions": "false"}
+    servers["DJL's async handler"] = (
+        _handler(folder / "e", model, "djl", "async", **theirs),
+        "LMI OpenAI",
+    )
     bare = bare_server(folder, model, max_num_seqs=STREAMS)
     _compare("djl", "Under DJL: tokens a second over bare AsyncLLM", bare, servers, rounds)
 
