@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator
 from types import SimpleNamespace
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 STEP_SECONDS = float(os.environ.get("BENCH_STEP_SECONDS", "0.04"))
 TEXT = "The quick brown fox, having jumped over the lazy dog, wrote a letter to a café in Zürich.\n"
@@ -91,7 +91,8 @@ def djl_handler() -> Any:
     class Engine:
         def __init__(self, arguments: Any) -> None:
             self.tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-            self.model_config = SimpleNamespace(max_model_len=1 << 20)
+            config = AutoConfig.from_pretrained(arguments.model)
+            self.model_config = SimpleNamespace(max_model_len=1 << 20, hf_config=config)
             self._tokens = [(t, self.tokenizer.decode(t)) for t in self.tokenizer.encode(TEXT)]
             self._running: dict[str, list[Any]] = {}
             self._last = 0.0

@@ -147,7 +147,7 @@ class Server:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         self.http.close()
-        if failed:
+        if failed and self.scratch.exists():
             print(self.log[-12000:])
         shutil.rmtree(self.scratch, ignore_errors=True)
 

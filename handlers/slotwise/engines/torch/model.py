@@ -10,7 +10,7 @@ import transformers
 
 from slotwise.core.errors import LoadError, describe
 from slotwise.core.logs import log
-from slotwise.engines.torch import packing
+from slotwise.engines.torch import attention, packing
 from slotwise.engines.torch.cache import BatchCache
 from slotwise.settings.model import Settings, TorchOptions
 
@@ -98,6 +98,7 @@ class Model:
         if "device_map" not in arguments:
             self.module.to(device)
         self.module.eval().requires_grad_(False)
+        attention.use(self.module)
         self.device: torch.device = self.module.device
         self._parameters = inspect.signature(self.module.forward).parameters.keys()
         with torch.inference_mode():
