@@ -33,16 +33,16 @@ public class Host {
         Path dir = Path.of(args[0]).toAbsolutePath();
         Map<String, String> options = options(dir);
         Model model = Model.newInstance("model", "Python");
-        try {
-            model.load(dir, null, options);
-            predictor = model.newPredictor(new NoopServingTranslatorFactory()
-                    .newInstance(Input.class, Output.class, model, Map.of()));
-            registerAtStart(dir.resolve("adapters"));
-        } catch (Exception failure) {
+        // DJL's own threads would otherwise keep a failed start alive.
+        Thread.currentThread().setUncaughtExceptionHandler((thread, failure) -> {
             failure.printStackTrace();
             System.exit(1);
-        }
+        });
+        model.load(dir, null, options);
+        predictor = model.newPredictor(new NoopServingTranslatorFactory()
+                .newInstance(Input.class, Output.class, model, Map.of()));
         Runtime.getRuntime().addShutdownHook(new Thread(predictor::close));
+        registerAtStart(dir.resolve("adapters"));
         InetAddress loopback = InetAddress.getByName("127.0.0.1");
         HttpServer server =
                 HttpServer.create(new InetSocketAddress(loopback, Integer.parseInt(args[1])), 2048);

@@ -35,6 +35,7 @@ SMALL_MACHINE = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "TORCH_COMPILE_DISABLE": "1",
 }
+_ports = iter(range(20_000 + os.getpid() % 100 * 100, 32_000))
 
 
 def eventually(probe, seconds=30, pause=0.05):
@@ -47,9 +48,12 @@ def eventually(probe, seconds=30, pause=0.05):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Choose below the ephemeral range, from which engines take ports while a server loads."""
+    for port in _ports:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no port is free")
 
 
 def write_model_dir(folder, mode=None, bare=None, adapters=None, model_py=None, **options):
