@@ -23,7 +23,7 @@ CLOSED = 499  # nginx's status for a request that its own side gave up
 
 
 def body_id(body: Json) -> str | None:
-    sources = {name: body[name] for name in ("request_id", "parameters") if name in body}
+    sources: Json = {name: body[name] for name in ("request_id", "parameters") if name in body}
     if not isinstance(sources.get("parameters"), dict | str):
         sources.pop("parameters", None)  # a formatter may have its own use for it
     given: str | None = Fields(sources).take("request_id", short_string)

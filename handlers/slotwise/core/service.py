@@ -113,7 +113,7 @@ class Service:
         code = self._code_for(exchange)
         if unreadable and not (code and code.reads_raw):
             raise unreadable
-        applied = []
+        applied: list[object] = []
         # Twice at most: the model's code may choose an adapter that has code of its own.
         while code and code.rewrite and code.rewrite not in applied and len(applied) < 2:
             applied.append(code.rewrite)
