@@ -69,7 +69,7 @@ def test_an_installed_slotwise_serves(tiny, tmp_path, source):
         "pip",
         "install",
         "--quiet",
-        f"slotwise[torch] @ {target if source == 'git' else target.as_uri()}",
+        target,
     )
     shutil.rmtree(clone)
     folder = write_model_dir(tmp_path / "model", model_id=tiny.base, rolling_batch="torch")

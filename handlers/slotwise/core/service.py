@@ -292,5 +292,6 @@ class Service:
             # A copy without the traceback, which would keep the whole request alive.
             box.close(error=RequestError(error.message, error.status, error.param))
         self._release(exchange)
-        exchange.task = exchange.timer = None
+        # A host may keep the exchange until the next collection, but not its prompts and tokens.
+        exchange.task, exchange.timer, exchange.reply, exchange.generations = None, None, None, []
         self.recorder.record(outcome)
