@@ -98,8 +98,14 @@ def _compare(
         for server in everyone:
             server.__enter__()
         contenders = {who: functools.partial(_with_cpu, *pair) for who, pair in work.items()}
-        for warm_up in contenders.values():
-            warm_up()
+        for who, warm_up in list(contenders.items()):
+            try:
+                warm_up()
+            except RuntimeError as error:
+                if not who.startswith("DJL's"):
+                    raise
+                print(f"{who} is left out, since it does not run on this vLLM: {error}")
+                del contenders[who]
         results = alternate(contenders, rounds)
     publish(name, title, summarise(results, "tokens_per_second", baselines), rounds)
 
@@ -128,7 +134,7 @@ def under_djl(folder: Path, rounds: int) -> None:
         ),
         "DJL's rolling handler": (_handler(folder / "d", model, "djl", "rolling", **theirs), "LMI"),
     }
-    theirs = {"entryPoint": "benchmarks.upstream_async", "enable_stateful_sessions": "false"}
+    theirs = {"entryPoint": "benchmarks.upstream_async", "sessions_path": str(folder / "sessions")}
     servers["DJL's async handler"] = (
         _handler(folder / "e", model, "djl", "async", **theirs),
         "LMI OpenAI",
