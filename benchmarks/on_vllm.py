@@ -134,7 +134,7 @@ def under_djl(folder: Path, rounds: int) -> None:
         ),
         "DJL's rolling handler": (_handler(folder / "d", model, "djl", "rolling", **theirs), "LMI"),
     }
-    theirs = {"entryPoint": "benchmarks.upstream_async", "sessions_path": str(folder / "sessions")}
+    theirs = {"entryPoint": "benchmarks.upstream_async"}
     servers["DJL's async handler"] = (
         _handler(folder / "e", model, "djl", "async", **theirs),
         "LMI OpenAI",

@@ -63,4 +63,7 @@ _module("vllm.utils", kill_process_tree=sys.exit)
 _module("vllm.transformers_utils.tokenizer", AnyTokenizer=object)
 _module("vllm.sequence", Logprob=object)
 
+# Its session manager opens a CloudWatch client, and the handler fails without a manager.
+_module("djl_python.session_manager", SessionManager=lambda _: None)
+
 handle = importlib.import_module("djl_python.lmi_vllm.vllm_async_service").handle
