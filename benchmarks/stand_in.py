@@ -6,7 +6,6 @@ BENCH_HANDLER chooses slotwise, djl (its own vLLM handler) or constant (no handl
 import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,7 +26,7 @@ def _sleep_until_step(last: float) -> float:
 
 def slotwise_handler() -> Any:
     import slotwise.engines
-    from slotwise.core.types import EngineInfo, Request, Step
+    from slotwise.core.types import EngineInfo, Request, Sink, Step
     from slotwise.engines.base import Inbox
 
     class Engine:
@@ -56,15 +55,14 @@ def slotwise_handler() -> Any:
                         )
                     )
 
-        async def generate(self, request: Request) -> AsyncGenerator[Step, None]:
-            inbox = Inbox()
+        async def generate(self, request: Request, sink: Sink) -> None:
+            inbox = Inbox(sink)
             if "hang" not in request.context.additional_information:
                 self._running[inbox] = [0, request.max_tokens]
             if self._clock is None or self._clock.done():
                 self._clock = asyncio.create_task(self._tick())
             try:
-                while True:
-                    yield await inbox.get()
+                await inbox.ended
             finally:
                 self._running.pop(inbox, None)
 

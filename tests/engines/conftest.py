@@ -1,3 +1,4 @@
+import asyncio
 import sys
 import uuid
 
@@ -18,7 +19,18 @@ def request(prompt, count=8, **fields):
 
 
 async def steps_of(engine, one):
-    return [step async for step in engine.generate(one)]
+    steps = []
+    await engine.generate(one, steps.append)
+    return steps
+
+
+async def endless(engine):
+    """Start a long request, and return its task once it has a token."""
+    begun = asyncio.Event()
+    long = request("Hi", 500, options={"ignore_eos": True})
+    task = asyncio.create_task(engine.generate(long, lambda _: begun.set()))
+    await begun.wait()
+    return task
 
 
 async def tokens_of(engine, one):

@@ -8,7 +8,7 @@ import pytest
 
 from slotwise.core.errors import RequestError
 from slotwise.core.types import Adapter, Guide
-from tests.engines.conftest import request, start_engine, steps_of, tokens_of
+from tests.engines.conftest import endless, request, start_engine, steps_of, tokens_of
 from tests.support import models, trtllm
 from tests.support.local import serving
 from tests.support.servers import VLLM_ON_CPU, write_model_dir
@@ -154,14 +154,28 @@ async def test_guides_and_a_bad_one_fails_alone(engine, tiny):
     assert good == models.reference(tiny.base, "Hi", 8)
 
 
-async def test_closing_a_stream_aborts_it(engine):
-    stream = engine.generate(request("Hi", 500, options={"ignore_eos": True}))
-    await anext(stream)
+async def test_cancelling_aborts_it(engine):
+    task = await endless(engine)
     assert held_by(engine) == 1
-    await stream.aclose()
+    task.cancel()
+    await asyncio.wait([task])
     # A neighbour that starts later and is shorter would otherwise finish while it still runs.
     await tokens_of(engine, request("Hi", 5))
     assert held_by(engine) == 0
+
+
+@pytest.mark.parametrize("enough", [1, 4])
+async def test_a_sink_that_has_had_enough_gets_no_more(engine, tiny, enough):
+    tokens, calls_after = [], []
+
+    def sink(step):
+        (calls_after if len(tokens) >= enough else tokens).extend(step.token_ids)
+        return len(tokens) >= enough
+
+    await engine.generate(request("Hi", 500, options={"ignore_eos": True}), sink)
+    assert await tokens_of(engine, request("Hi")) == models.reference(tiny.base, "Hi", 8)
+    assert tokens[:enough] == models.reference(tiny.base, "Hi", enough)
+    assert not calls_after and held_by(engine) == 0
 
 
 async def test_no_trace_after_an_abort_a_deadline_or_a_disconnect(
@@ -171,13 +185,13 @@ async def test_no_trace_after_an_abort_a_deadline_or_a_disconnect(
     folder = write_model_dir(
         tmp_path, "async", model_id=tiny.base, llm_engine="torch", enable_abort="true"
     )
-    endless = {"inputs": "Hi", "stream": True, "max_tokens": 500, "ignore_eos": True, "n": 3}
+    body = {"inputs": "Hi", "stream": True, "max_tokens": 500, "ignore_eos": True, "n": 3}
     async with serving(folder, engine) as local:
-        answer = await local.begun({**endless, "request_id": "x"})
+        answer = await local.begun({**body, "request_id": "x"})
         assert (await local.ask({"abort": "x"})).json == {"aborted": 1, "sequences": 3}
         assert (await answer).records[-1]["code"] == 499
-        assert (await local.ask({**endless, "stream": False, "timeout": 0.02})).status == 408
-        answer = await local.begun(endless)
+        assert (await local.ask({**body, "stream": False, "timeout": 0.02})).status == 408
+        answer = await local.begun(body)
         local.service.stop_all(RequestError("the client closed the connection", 499))
         await answer
         await tokens_of(engine, request("Hi", 5))

@@ -10,7 +10,7 @@ import torch
 from slotwise.core.errors import LoadError
 from slotwise.core.types import Adapter
 from slotwise.engines.torch.sampling import Sampler
-from tests.engines.conftest import request, start_engine, tokens_of
+from tests.engines.conftest import endless, request, start_engine, tokens_of
 from tests.support import models
 from tests.support.client import lmi
 from tests.support.local import serving, until
@@ -50,11 +50,12 @@ async def test_staggered_arrivals_and_exits_equal_generate(tmp_path, family):
     async def run(index, prompt, count, leaves):
         # Each joins once the one before has made a little progress, so rows differ in age.
         await until(lambda: not index or len(answers[index - 1]) >= min(index % 4, 1))
-        async with contextlib.aclosing(engine.generate(request(prompt, count))) as steps:
-            async for step in steps:
-                answers[index] += step.token_ids
-                if leaves and len(answers[index]) == 3:
-                    break
+
+        def sink(step):
+            answers[index] += step.token_ids
+            return leaves and len(answers[index]) == 3
+
+        await engine.generate(request(prompt, count), sink)
 
     async with running(tmp_path, base, max_num_seqs=6, max_num_batched_tokens=16) as engine:
         await asyncio.gather(*(run(index, *case) for index, case in enumerate(cases)))
@@ -168,13 +169,12 @@ async def test_it_admits_by_priority_and_within_its_token_bound(tiny, tmp_path):
         order.append(name)
 
     async with running(tmp_path, tiny.base, max_batch_total_tokens=100) as engine:
-        blocker = engine.generate(request("Hi", 500, options={"ignore_eos": True}))
-        await anext(blocker)
+        blocker = await endless(engine)
         tasks = [
             asyncio.create_task(run(*case)) for case in (("low", 5), ("usual", 0), ("high", -5))
         ]
         await until(lambda: len(engine.batch) == 4)
-        await blocker.aclose()
+        blocker.cancel()
         await asyncio.gather(*tasks)
     assert order == ["high", "usual", "low"]
 

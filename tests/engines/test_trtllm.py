@@ -8,7 +8,7 @@ import pytest
 from slotwise.core.errors import EngineDeadError, LoadError, RequestError
 from slotwise.core.types import Adapter
 from slotwise.settings import load
-from tests.engines.conftest import request, start_engine, tokens_of
+from tests.engines.conftest import endless, request, start_engine, tokens_of
 from tests.support import models
 from tests.support.client import lmi
 from tests.support.local import serving
@@ -89,16 +89,11 @@ async def test_an_adapter_is_never_sent_without_lora_config(served, tiny):
 
 async def test_a_dead_executor_fails_the_requests_that_it_would_never_wake(served):
     async with served() as local:
-        streams = [
-            local.engine.generate(request("Hi", 500, options={"ignore_eos": True}))
-            for _ in range(2)
-        ]
-        await asyncio.gather(*map(anext, streams))
+        tasks = await asyncio.gather(endless(local.engine), endless(local.engine))
         local.engine.llm._executor.crash = True
-        for stream in streams:
+        for task in tasks:
             with pytest.raises(EngineDeadError):
-                async for _ in stream:
-                    pass
+                await task
         assert not await local.service.watchdog.healthy()
 
 

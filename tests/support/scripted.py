@@ -75,7 +75,7 @@ class ScriptedEngine:
             return list(itertools.islice(itertools.cycle(tokens), request.max_tokens))
         return [*tokens, *([] if script.get("bare_end") else [EOS])][: request.max_tokens]
 
-    async def generate(self, request):
+    async def generate(self, request, sink):
         self.requests.append(request)
         self.running.add(request.key)
         script = request.context.additional_information
@@ -95,8 +95,7 @@ class ScriptedEngine:
                 if sent >= len(tokens) + bool(script.get("bare_end")):
                     stopped = tokens[-1] == EOS or script.get("bare_end")
                     step.finish = "stop" if stopped else "length"
-                yield step
-                if step.finish:
+                if sink(step) or step.finish:
                     return
         finally:
             self.running.discard(request.key)

@@ -149,6 +149,23 @@ async def test_a_request_stopped_before_it_starts_is_still_answered(local):
         assert (await answer).status == 503
 
 
+async def test_no_error_follows_a_streams_last_record(local):
+    async with local() as service:
+        generate, ended = service.engine.generate, asyncio.Event()
+
+        async def slow_to_return(request, sink):
+            await generate(request, sink)
+            ended.set()
+            await asyncio.sleep(0.01)
+
+        service.engine.generate = slow_to_return
+        _, done = service.start(lmi("hi", 9, True))
+        await ended.wait()
+        service.service.stop_all(RequestError("too late", 503))
+        answer = await done
+    assert answer.text == "hi" and b"too late" not in answer.body
+
+
 async def test_a_templates_complaint_goes_to_the_caller_but_not_the_log(local, capsys):
     def refuse(messages, **_):
         raise ValueError(f"cannot take {messages}")

@@ -67,6 +67,8 @@ class Exchange:
         """End the request with `error`, unless it is already ending. Call it on the loop."""
         if self.stopped_by or not self.task or self.task.done():
             return False
+        if self.reply and self.reply.streams and all(one.finish for one in self.generations):
+            return False  # its last record is out, and no error may follow that
         self.stopped_by = error
         self.task.cancel()
         return True

@@ -1,5 +1,7 @@
 """One sequence as it grows: engine steps in; text, scores and a finish reason out."""
 
+import contextvars
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from slotwise.core.text import Detokenizer, StopStrings, Vocabulary
 from slotwise.core.types import ChatParser, Engine, Ranked, Request, Step, Top
 
 NO_TOKEN = -1
+Emit = Callable[["Generation"], None]
 
 
 @dataclass(slots=True)
@@ -58,6 +61,9 @@ class Generation:
         self.prompt_logprobs: list[Ranked | None] | None = None
         self.cached_tokens = 0
         self.scheduled_at = self.first_token_at = 0.0
+        self._least = request.options.get("min_tokens", 0)
+        self._eos_ids: frozenset[int] = frozenset()
+        self._error: Exception | None = None
 
     @property
     def text(self) -> str:
@@ -82,59 +88,68 @@ class Generation:
     def mean_logprob(self) -> float:
         return sum(logprob or 0.0 for logprob in self.logprobs) / max(len(self.logprobs), 1)
 
-    async def run(
-        self, engine: Engine, pulse: Pulse, emit: "Callable[[Generation], None] | None"
-    ) -> None:
+    async def run(self, engine: Engine, pulse: Pulse, emit: Emit | None) -> None:
         """Generate to the end, calling `emit` once a token."""
-        request, ids, stops = self.request, self.ids, self._stops
-        detokenize, most = self._detokenizer.step, request.max_tokens
-        least = request.options.get("min_tokens", 0)
+        self._eos_ids = engine.info.eos_ids
         self.scheduled_at = time.monotonic()
-        steps = engine.generate(request)
+        # The engine calls from a task of its own, where current_request() would be another's.
+        in_context: Callable[..., bool] = contextvars.copy_context().run
+        sink = functools.partial(in_context, self._accept, pulse, emit)
         pulse.running += 1
         try:
-            async for step in steps:
-                pulse.steps += 1
-                tokens = step.token_ids
-                if not ids:
-                    self._note_start(step)
-                for position, token in enumerate(tokens):
-                    ids.append(token)
-                    finish = step.finish if position == len(tokens) - 1 else None
-                    if finish == "stop" and self._is_silent_end(token, engine):
-                        piece = ""
-                    else:
-                        piece = detokenize(token)
-                    if finish is None and len(ids) >= most:
-                        finish = "length"
-                    if finish:
-                        piece += self._detokenizer.flush()
-                    if stops and len(ids) > least:
-                        piece = stops.feed(piece)
-                        if stops.matched:
-                            finish = "stop"
-                    self.token = token
-                    self.logprob = step.logprobs[position] if step.logprobs else None
-                    if finish:
-                        piece += self._conclude(finish)
-                    self.piece = piece
-                    self.pieces.append(piece)
-                    self.logprobs.append(self.logprob)
-                    if step.top:
-                        self.tops.append(step.top[position])
-                    if emit:
-                        emit(self)
-                    if finish:
-                        return
-                if step.finish:
-                    self._end_without_token(step.finish)
-                    if emit:
-                        emit(self)
-                    return
-            raise RequestError("the engine ended the request without finishing it", 500)
+            await engine.generate(self.request, sink)
+            if self._error:
+                raise self._error
         finally:
             pulse.running -= 1
-            await steps.aclose()
+            self._error = None
+        if not self.finish:
+            raise RequestError("the engine ended the request without finishing it", 500)
+
+    def _accept(self, pulse: Pulse, emit: Emit | None, step: Step) -> bool:
+        pulse.steps += 1
+        try:
+            if not self.ids:
+                self._note_start(step)
+            for position, token in enumerate(step.token_ids):
+                self._add(token, step, position)
+                if emit:
+                    emit(self)
+                if self.finish:
+                    return True
+            if not step.finish:
+                return False
+            self._end_without_token(step.finish)
+            if emit:
+                emit(self)
+        except Exception as error:
+            self._error = error
+        return True
+
+    def _add(self, token: int, step: Step, position: int) -> None:
+        ids, finish = self.ids, step.finish
+        ids.append(token)
+        if finish and position < len(step.token_ids) - 1:
+            finish = None
+        silent = finish == "stop" and self._is_silent_end(token)
+        piece = "" if silent else self._detokenizer.step(token)
+        if finish is None and len(ids) >= self.request.max_tokens:
+            finish = "length"
+        if finish:
+            piece += self._detokenizer.flush()
+        if (stops := self._stops) and len(ids) > self._least:
+            piece = stops.feed(piece)
+            if stops.matched:
+                finish = "stop"
+        self.token = token
+        self.logprob = logprob = step.logprobs[position] if step.logprobs else None
+        if finish:
+            piece += self._conclude(finish)
+        self.piece = piece
+        self.pieces.append(piece)
+        self.logprobs.append(logprob)
+        if step.top:
+            self.tops.append(step.top[position])
 
     def _note_start(self, step: Step) -> None:
         self.first_token_at = time.monotonic()
@@ -142,8 +157,8 @@ class Generation:
         self.cached_tokens = step.cached_tokens
         self.scheduled_at += step.queued_seconds
 
-    def _is_silent_end(self, token: int, engine: Engine) -> bool:
-        ends = token in engine.info.eos_ids or token in self._stop_ids()
+    def _is_silent_end(self, token: int) -> bool:
+        ends = token in self._eos_ids or token in self._stop_ids()
         return ends and not self._include_stop
 
     def _stop_ids(self) -> Sequence[int]:

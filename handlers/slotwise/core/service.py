@@ -19,7 +19,7 @@ from slotwise.core.checks import short_string
 from slotwise.core.errors import EngineDeadError, RequestError, describe, show
 from slotwise.core.exchange import CLOSED, Exchange
 from slotwise.core.fields import Fields
-from slotwise.core.generation import Generation
+from slotwise.core.generation import Emit, Generation
 from slotwise.core.hooks import CURRENT
 from slotwise.core.mailbox import Mailbox
 from slotwise.core.metrics import Recorder
@@ -250,9 +250,7 @@ class Service:
         large = scores > 256 or len(generations) > 8 or len(generations[0].ids) > 2048
         return await self._run(box.whole and large, reply.end, generations)
 
-    async def _generate(
-        self, exchange: Exchange, one: Generation, emit: Callable[[Generation], None] | None
-    ) -> None:
+    async def _generate(self, exchange: Exchange, one: Generation, emit: Emit | None) -> None:
         held = exchange.held[one.prompt_index % len(exchange.held)]
         if held is None:
             return await one.run(self.engine, self.watchdog.pulse, emit)

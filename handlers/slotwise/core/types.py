@@ -1,6 +1,6 @@
 """The vocabulary between the core and an engine."""
 
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -77,6 +77,10 @@ class Step:
     queued_seconds: float = 0.0
 
 
+# Takes a step, on the event loop, and says whether the sequence has ended. It never raises.
+Sink = Callable[[Step], bool]
+
+
 @dataclass(slots=True)
 class Chat:
     """A conversation of text messages, and how to render it."""
@@ -151,8 +155,11 @@ class EngineInfo:
 class Engine(Protocol):
     info: EngineInfo
 
-    def generate(self, request: Request) -> AsyncGenerator[Step, None]:
-        """Yield steps until one has `finish`. Closing the stream aborts the request."""
+    async def generate(self, request: Request, sink: Sink) -> None:
+        """Give `sink` each step until the sequence ends. Cancelling this aborts the request.
+
+        A call rather than a stream, so that no task has to wake for a token.
+        """
 
     async def load_adapter(self, adapter: Adapter) -> None: ...
 

@@ -2,14 +2,13 @@
 
 import asyncio
 import inspect
-from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from slotwise.core.adapters.files import read_config
 from slotwise.core.errors import RequestError
 from slotwise.core.tensors import Tensor
-from slotwise.core.types import Adapter, Json, Step
+from slotwise.core.types import Adapter, Json, Sink, Step
 from slotwise.settings.model import Settings
 
 # PEFT's variants whose output is not the base layer's plus B(A(x)).
@@ -26,27 +25,21 @@ _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
 
 
 class Inbox:
-    """One request's steps, on their way from the engine to its generator. Use it on the loop."""
+    """Passes one request's steps to its sink, and says when they are over. Use it on the loop."""
 
-    __slots__ = ("_items", "_waiter")
+    __slots__ = ("_sink", "ended")
 
-    def __init__(self) -> None:
-        self._items: deque[Step | RequestError] = deque()
-        self._waiter: asyncio.Future[None] | None = None
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def put(self, item: Step | RequestError) -> None:
-        self._items.append(item)
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
-
-    async def get(self) -> Step:
-        if not self._items:
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
-        item = self._items.popleft()
+        if self.ended.done():
+            return
         if isinstance(item, RequestError):
-            raise item
-        return item
+            self.ended.set_exception(item)
+        elif self._sink(item) or item.finish:
+            self.ended.set_result(None)
 
 
 def end_tokens(tokenizer: Any, *configs: Json) -> frozenset[int]:

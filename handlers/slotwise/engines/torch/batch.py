@@ -24,7 +24,7 @@ class Row:
     request: Request
     prompt: list[int] | torch.Tensor
     sampler: Sampler
-    inbox: Inbox = field(default_factory=Inbox)
+    inbox: Inbox
     arrived: float = field(default_factory=time.monotonic)
     queued: float = 0.0
     closed: bool = False  # finished, failed or aborted

@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import queue
 import threading
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from concurrent.futures import Future
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from slotwise.core.errors import EngineDeadError, RequestError, describe
 from slotwise.core.logs import log
 from slotwise.core.text import Vocabulary
-from slotwise.core.types import Adapter, EngineInfo, Request, Step
+from slotwise.core.types import Adapter, EngineInfo, Request, Sink, Step
 from slotwise.engines.base import Inbox, end_tokens, to_torch
 from slotwise.engines.torch import sampling
 from slotwise.engines.torch.batch import Batch, Row
@@ -107,23 +107,22 @@ class TorchEngine:
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.info.tokenizer)
 
-    def _row(self, request: Request) -> Row:
+    def _row(self, request: Request, inbox: Inbox) -> Row:
         words = [word.lstrip() for word in request.options.get("bad_words", ())]
         spelt = [self._vocabulary.encode(s + w, special=False) for w in words for s in ("", " ")]
         matcher = self._grammars.compile(request.guide) if request.guide else None
         sampler = sampling.Sampler(request, self.info.eos_ids, [s for s in spelt if s], matcher)
         prompt = to_torch(request.embeds, self._dtype) if request.embeds else request.token_ids
-        return Row(request, prompt, sampler)
+        return Row(request, prompt, sampler, inbox)
 
-    async def generate(self, request: Request) -> AsyncGenerator[Step, None]:
+    async def generate(self, request: Request, sink: Sink) -> None:
         await self.check_health()
+        prepare = functools.partial(self._row, request, Inbox(sink))
         slow = request.guide or request.embeds or request.options.get("bad_words")
-        row = await asyncio.to_thread(self._row, request) if slow else self._row(request)
+        row = await asyncio.to_thread(prepare) if slow else prepare()
         self._commands.put(functools.partial(self.batch.add, row))
         try:
-            while not (step := await row.inbox.get()).finish:
-                yield step
-            yield step
+            await row.inbox.ended
         finally:
             if not row.closed:
                 self._commands.put(functools.partial(self.batch.remove, row))

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import threading
-from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from tensorrt_llm.executor import LoRARequest
 
 from slotwise.core.adapters.files import LORA_KEY, tensor_names
 from slotwise.core.errors import EngineDeadError, LoadError, RequestError, describe
-from slotwise.core.types import Adapter, EngineInfo, Json, Ranked, Request, Step
+from slotwise.core.types import Adapter, EngineInfo, Json, Ranked, Request, Sink, Step
 from slotwise.engines.base import Inbox, accepted, end_tokens, require_plain_lora
 from slotwise.engines.trtllm import arguments, sampling
 from slotwise.settings.model import Settings
@@ -170,19 +169,17 @@ class TrtllmEngine:
         except Exception as error:
             inbox.put(self._as_failure(error, sent > 0))
 
-    async def generate(self, request: Request) -> AsyncGenerator[Step, None]:
+    async def generate(self, request: Request, sink: Sink) -> None:
         await self.check_health()
         try:
             result = self._submit(request)
         except Exception as error:
             raise self._as_failure(error, begun=False) from None
         # Through an inbox, so that the watchdog can reach a request that nothing else would wake.
-        inbox = Inbox()
+        inbox = Inbox(sink)
         self._open[inbox] = asyncio.create_task(self._relay(request, result, inbox))
         try:
-            while not (step := await inbox.get()).finish:
-                yield step
-            yield step
+            await inbox.ended
         finally:
             self._open.pop(inbox).cancel()
             if not result.finished:  # it keeps generating for a caller that merely stops reading

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncGenerator
 from typing import Any
 
 from vllm.lora.peft_helper import PEFTHelper
@@ -13,9 +12,10 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from slotwise.core.adapters.files import read_config, tensor_names
 from slotwise.core.errors import EngineDeadError, LoadError, RequestError, describe
-from slotwise.core.types import Adapter, EngineInfo, Request, Step, Top
+from slotwise.core.types import Adapter, EngineInfo, Request, Sink
 from slotwise.engines.base import accepted, end_tokens, to_torch
 from slotwise.engines.vllm import arguments, chat, sampling
+from slotwise.engines.vllm.outputs import Reader
 from slotwise.settings.model import Settings
 
 _DEAD = "vLLM's engine process has died"
@@ -25,22 +25,6 @@ _MOST_LOGPROBS = 1024  # where vLLM is told to allow any number
 
 def _lora(adapter: Adapter) -> Any:
     return LoRARequest(adapter.engine_name, adapter.engine_id, str(adapter.path))
-
-
-def _top(position: dict[int, Any], count: int | None) -> Top:
-    ranked = sorted(position.items(), key=lambda item: -item[1].logprob)
-    return [(token, scored.logprob) for token, scored in ranked[:count]]
-
-
-def _add_first_facts(step: Step, output: Any) -> None:
-    step.cached_tokens = output.num_cached_tokens or 0
-    if stats := output.metrics:
-        step.queued_seconds = max(stats.scheduled_ts - stats.queued_ts, 0.0)
-    if output.prompt_logprobs:
-        step.prompt_logprobs = [
-            position and {token: (one.logprob, one.rank) for token, one in position.items()}
-            for position in output.prompt_logprobs
-        ]
 
 
 class VllmEngine:
@@ -87,59 +71,33 @@ class VllmEngine:
             return error
         if isinstance(error, exceptions.EngineDeadError) or self.llm.errored:
             return EngineDeadError(_DEAD)
-        cause = error.__cause__ if isinstance(error, exceptions.EngineGenerateError) else error
-        cause = cause or error
         # Its validation error stopped being a ValueError between releases.
-        kinds = {kind.__name__ for kind in type(cause).__mro__}
+        kinds = {kind.__name__ for kind in type(error).__mro__}
         if not begun and kinds & {"ValueError", "TypeError", "VLLMClientError"}:
             param = request.guide.source if request.guide else None
-            param = getattr(cause, "parameter", None) or param
-            return RequestError(f"vLLM refuses {param or 'the request'}: {cause}", param=param)
-        return RequestError(f"vLLM failed: {describe(cause)}", getattr(cause, "http_status", 500))
+            param = getattr(error, "parameter", None) or param
+            return RequestError(f"vLLM refuses {param or 'the request'}: {error}", param=param)
+        return RequestError(f"vLLM failed: {describe(error)}", getattr(error, "http_status", 500))
 
-    async def generate(self, request: Request) -> AsyncGenerator[Step, None]:
-        outputs, begun = None, False
-        chosen = "logprob_token_ids" in request.options
-        rivals = None if chosen else request.logprobs
+    async def generate(self, request: Request, sink: Sink) -> None:
+        reader, add = Reader(request, sink), self.llm.add_request
         try:
-            outputs = self.llm.generate(
+            collector = await add(
+                request.key,
                 await self._prompt(request),
                 sampling.sampling_params(request),
-                request.key,
                 lora_request=_lora(request.adapter) if request.adapter else None,
                 priority=request.priority,
                 trace_headers=request.trace_headers,
-                **(request.hints and accepted(self.llm.generate, **request.hints)),
+                **(request.hints and accepted(add, **request.hints)),
             )
-            async for output in outputs:
-                one = output.outputs[0]
-                step = Step(one.token_ids, None, None, one.finish_reason)
-                if scores := one.logprobs:
-                    step.logprobs = [
-                        at[t].logprob for at, t in zip(scores, one.token_ids, strict=True)
-                    ]
-                    if rivals or chosen:
-                        step.top = [_top(position, rivals) for position in scores]
-                if not begun:
-                    begun = bool(one.token_ids)
-                    _add_first_facts(step, output)
-                if step.finish:
-                    await anext(outputs, None)  # run it out, or closing it would send an abort
-                    self._check_ending(step.finish, request)
-                yield step
+            await reader.read(collector)
         except Exception as error:
-            raise self._failure(error, request, begun) from None
+            raise self._failure(error, request, reader.begun) from None
         finally:
-            if outputs is not None:
+            if not reader.finished:
                 with contextlib.suppress(Exception):  # a dead engine cannot be told to abort
-                    await outputs.aclose()
-
-    def _check_ending(self, finish: str, request: Request) -> None:
-        if finish == "error" and request.guide:
-            source = request.guide.source
-            raise RequestError(f"vLLM cannot apply {source} to this model", param=source)
-        if finish in ("error", "abort"):
-            raise RequestError(f"vLLM ended the request with the reason {finish}", 500)
+                    await self.llm.abort(request.key)
 
     def _vet(self, adapter: Adapter) -> None:
         lora_config = self.llm.vllm_config.lora_config
