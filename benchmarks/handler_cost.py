@@ -19,6 +19,8 @@ def smol() -> str:
 def stand_in(
     folder: Path, handler: str, slots: int, step_seconds: float = 0.04, **options: object
 ) -> Server:
+    if handler == "slotwise":
+        options["max_stream_delay"] = 0  # a write for every step, as the others make
     model_dir = write_model_dir(
         folder,
         entryPoint="benchmarks.stand_in",

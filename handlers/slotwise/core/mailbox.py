@@ -62,15 +62,13 @@ class Mailbox:
     def unsent(self) -> int:
         return self.written - self._taken
 
-    def write(self, data: bytes) -> None:
+    def add(self, data: bytes) -> None:
         self.chunks.append(data)
         self.written += len(data)
-        self.notify(self)
 
     def close(self, data: bytes = b"", error: RequestError | None = None) -> None:
         if data:
-            self.chunks.append(data)
-            self.written += len(data)
+            self.add(data)
         self.error = error
         self.done = True
         self.notify(self)

@@ -23,6 +23,7 @@ from slotwise.core.generation import Emit, Generation
 from slotwise.core.hooks import CURRENT
 from slotwise.core.mailbox import Mailbox
 from slotwise.core.metrics import Recorder
+from slotwise.core.pacing import Pacer
 from slotwise.core.types import Engine, Json
 from slotwise.core.watchdog import Watchdog
 from slotwise.settings.model import Settings
@@ -49,6 +50,7 @@ class Service:
         self._dialect, self._code = dialect, code
         self._admission = Admission(engine.info, settings)
         self._loop = asyncio.get_running_loop()
+        self._pacer = Pacer(settings.max_stream_delay)
         self._pool = ThreadPoolExecutor(4, "slotwise-admit")
         self._live: set[Exchange] = set()
         self._pending: set[Exchange] = set()  # the live ones that count against the bound
@@ -219,11 +221,11 @@ class Service:
         assert reply
         exchange.set_headers(reply.content_type)
         box.whole = not reply.streams
-        render = reply.token
+        render, write = reply.token, self._pacer.write
 
         def emit(generation: Generation) -> None:
             if data := render(generation):
-                box.write(data)
+                write(box, data)
                 if len(box.chunks) > 64 and box.unsent > limits.UNSENT_BYTES:
                     raise RequestError("the client stopped reading its stream", CLOSED)
 

@@ -102,6 +102,12 @@ class Options(BaseModel):
     stream_format: Annotated[Literal["auto", "sse", "jsonlines"], _Lower] = _about(
         "auto", "`auto` keeps the mode's framing unless the client needs SSE."
     )
+    max_stream_delay: float = _about(
+        0.05,
+        "Seconds that a streamed token may wait to share a write, on a busy server; 0 is never.",
+        ge=0,
+        le=1,
+    )
     unknown_parameters: Annotated[Literal["error", "warn"], _Lower] = _about(
         "error", "`warn` logs an unknown request field and serves the request."
     )

@@ -5,6 +5,7 @@ import contextlib
 import os
 from typing import Any
 
+from vllm import envs
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine import exceptions
@@ -147,6 +148,7 @@ async def load(settings: Settings) -> VllmEngine:
     except Exception as error:
         raise LoadError(f"vLLM did not start: {describe(error)}") from error
     try:
+        envs.enable_envs_cache()  # as its own processes do; else it reads a variable every token
         return VllmEngine(settings, llm)
     except BaseException:
         llm.shutdown()

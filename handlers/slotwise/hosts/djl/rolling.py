@@ -16,6 +16,8 @@ from slotwise.hosts.djl import unpack, wire
 # Java can bring a new request only between calls, so a call that has nothing to say still returns:
 # soon while a slot is free, and now and then when none is.
 _WAIT_WITH_ROOM, _WAIT_WHEN_FULL = 0.02, 1.0
+# Requests come in bursts, so a call that brought one returns sooner, as far as calls are cheap.
+_WAIT_A_SLOT = 0.0002
 
 
 class _Slot:
@@ -70,11 +72,13 @@ class RollingHost:
         if inputs.properties.get("reset_rollingbatch"):
             self._reset()
         size, running = int(inputs.properties["batch_size"]), len(self._slots)
+        wait = _WAIT_WITH_ROOM
         if size != running or len(inputs.content.keys) != running:
             self._admit(inputs, size)
+            wait = min(wait, size * _WAIT_A_SLOT)
         elif self._answered and size == 1:
             self._die()
-        self._ready.wait(_WAIT_WITH_ROOM if size < self._capacity else _WAIT_WHEN_FULL)
+        self._ready.wait(wait if size < self._capacity else _WAIT_WHEN_FULL)
         self._ready.clear()
         return self._drain()
 
