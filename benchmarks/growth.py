@@ -4,6 +4,7 @@ import base64
 import functools
 import socket
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -31,8 +32,9 @@ def _misbehave(server: Server, count: int) -> None:
         if index % 3 == 0:
             assert post(server, {"inputs": "hi", f"typo{index}": 1}).status == 400
         elif index % 3 == 1:
-            with running(server, {**body(index, 4000), "request_id": f"r{index}"}) as read:
-                post(server, {"abort": f"r{index}"})
+            name = uuid.uuid4().hex
+            with running(server, {**body(index, 4000), "request_id": name}) as read:
+                post(server, {"abort": name})
                 assert read()[-1]["code"] == 499
         else:
             with socket.create_connection(("127.0.0.1", server.port)) as connection:
