@@ -13,8 +13,8 @@ from benchmarks import growth, handler_cost, on_torch, on_vllm
 BENCHMARKS = {
     "handler": (handler_cost.run, 3),
     "growth": (growth.run, 3),
-    "djl": (on_vllm.under_djl, 3),
-    "native": (on_vllm.native, 5),
+    "djl": (on_vllm.under_djl, 15),
+    "native": (on_vllm.native, 15),
     "torch": (on_torch.run, 3),
 }
 

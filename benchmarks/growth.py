@@ -10,9 +10,9 @@ from pathlib import Path
 
 from benchmarks.handler_cost import body, cost, stand_in
 from benchmarks.load import drive, request_bytes, words
-from benchmarks.results import Figures, alternate, cpu_seconds, publish, summarise
+from benchmarks.results import Figures, alternate, cpu_seconds, publish, spread, summarise
 from tests.support.client import post, running
-from tests.support.servers import Server
+from tests.support.servers import MODES, Server
 
 
 def _megabytes(server: Server) -> float:
@@ -78,6 +78,11 @@ def _longest_gaps(server: Server) -> Figures:
     return gaps
 
 
+def _gaps(server: Server, rounds: int) -> dict[str, Figures]:
+    seen = [_longest_gaps(server) for _ in range(rounds)]
+    return {name: spread([one[name] for one in seen]) for name in seen[0]}
+
+
 def run(folder: Path, rounds: int) -> None:
     with stand_in(folder / "paced", "slotwise", 999) as paced:
         loaded = _megabytes(paced)
@@ -87,11 +92,13 @@ def run(folder: Path, rounds: int) -> None:
             f"{slots} slots": functools.partial(cost, paced, slots, waves=1) for slots in (100, 999)
         }
         results = alternate(cases, rounds)
-        idle, gaps = _cpu_percent(paced), _longest_gaps(paced)
+        idle, gaps = _cpu_percent(paced), {"rolling": _gaps(paced, rounds)}
         with ThreadPoolExecutor(1) as pool:
             pool.submit(post, paced, {**body(0), "custom_data": {"hang": 1}, "timeout": 13})
             time.sleep(1)
             waiting = _cpu_percent(paced)
+    with stand_in(folder / "async", "slotwise", 999, llm_engine="torch", **MODES["async"]) as paced:
+        gaps["async"] = _gaps(paced, rounds)
     baselines = dict.fromkeys(cases, "100 slots")
     with stand_in(folder / "quick", "slotwise", 256, 0.001, enable_abort="true") as quick:
         cost(quick, 64)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 
@@ -17,7 +18,7 @@ def smol() -> str:
 
 
 def stand_in(
-    folder: Path, handler: str, slots: int, step_seconds: float = 0.04, **options: object
+    folder: Path, handler: str, slots: int, step_seconds: float = 0.04, **options: Any
 ) -> Server:
     if handler == "slotwise":
         options["max_stream_delay"] = 0  # a write for every step, as the others make
@@ -25,10 +26,9 @@ def stand_in(
         folder,
         entryPoint="benchmarks.stand_in",
         model_id=smol(),
-        rolling_batch="vllm" if handler == "djl" else "torch",
         max_rolling_batch_size=slots,
         tensor_parallel_degree=1,
-        **options,
+        **{"rolling_batch": "vllm" if handler == "djl" else "torch", **options},
     )
     return Server(
         model_dir, "djl", env={"BENCH_HANDLER": handler, "BENCH_STEP_SECONDS": str(step_seconds)}

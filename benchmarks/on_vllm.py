@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import statistics
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,6 +23,10 @@ OPTIONS = {name: value for name, value in VLLM_ON_CPU.items() if name != "llm_en
 # An LMI stream carries each token's logprob and an OpenAI one does not, so each has its baseline.
 BARE = {"LMI": "Bare AsyncLLM with logprobs", "OpenAI": "Bare AsyncLLM"}
 
+SPIN_SECONDS = 1.1  # vLLM's processes spin for a second after their last step
+# DJL's Java takes about this many loads to be compiled, and until then costs twice as much.
+WARM_UPS = {"djl": 8}
+
 
 def bare_server(folder: Path, model: Path | str, threads: int = 1, **changes: object) -> Server:
     arguments = {
@@ -36,6 +42,7 @@ def bare_server(folder: Path, model: Path | str, threads: int = 1, **changes: ob
 
 
 def _with_cpu(server: Server, work: Callable[[], Figures]) -> Figures:
+    time.sleep(SPIN_SECONDS)
     front = server.worker()
     processes = {"front": [front], "engine": front.children(recursive=True)}
     processes.update({"jvm": [server.process]} if server.host == "djl" else {})
@@ -97,15 +104,11 @@ def _compare(
             stack.push(server)
         for server in everyone:
             server.__enter__()
+        for server in everyone:
+            loads = [load for owner, load in work.values() if owner is server]
+            for load in itertools.islice(itertools.cycle(loads), WARM_UPS.get(server.host, 2)):
+                load()
         contenders = {who: functools.partial(_with_cpu, *pair) for who, pair in work.items()}
-        for who, warm_up in list(contenders.items()):
-            try:
-                warm_up()
-            except RuntimeError as error:
-                if not who.startswith("DJL's"):
-                    raise
-                print(f"{who} is left out, since it does not run on this vLLM: {error}")
-                del contenders[who]
         results = alternate(contenders, rounds)
     publish(name, title, summarise(results, "tokens_per_second", baselines), rounds)
 
@@ -121,24 +124,22 @@ def _handler(folder: Path, model: Path, host: str, mode: str, **options: object)
 
 
 def under_djl(folder: Path, rounds: int) -> None:
-    model = models.build(folder / "tiny")
+    model, both = models.build(folder / "tiny"), "LMI OpenAI"
+    ours = {"llm_engine": "vllm"}
+    unshared = {**ours, "max_stream_delay": "0"}
     theirs = {"entryPoint": "tests.support.upstream", "rolling_batch": "vllm"}
-    servers = {
-        "Slotwise rolling": (
-            _handler(folder / "r", model, "djl", "rolling", llm_engine="vllm"),
-            "LMI OpenAI",
-        ),
-        "Slotwise async": (
-            _handler(folder / "a", model, "djl", "async", llm_engine="vllm"),
-            "LMI OpenAI",
-        ),
-        "DJL's rolling handler": (_handler(folder / "d", model, "djl", "rolling", **theirs), "LMI"),
+    contenders = {
+        "Slotwise rolling": ("rolling", ours, both),
+        "Slotwise async": ("async", ours, both),
+        "Slotwise rolling, a write a step": ("rolling", unshared, both),
+        "Slotwise async, a write a step": ("async", unshared, both),
+        "DJL's rolling handler": ("rolling", theirs, "LMI"),
+        "DJL's async handler": ("async", {"entryPoint": "benchmarks.upstream_async"}, both),
     }
-    theirs = {"entryPoint": "benchmarks.upstream_async"}
-    servers["DJL's async handler"] = (
-        _handler(folder / "e", model, "djl", "async", **theirs),
-        "LMI OpenAI",
-    )
+    servers = {
+        who: (_handler(folder / str(number), model, "djl", mode, **options), schemas)
+        for number, (who, (mode, options, schemas)) in enumerate(contenders.items())
+    }
     bare = bare_server(folder, model, max_num_seqs=STREAMS)
     _compare("djl", "Under DJL: tokens a second over bare AsyncLLM", bare, servers, rounds)
 
@@ -146,11 +147,10 @@ def under_djl(folder: Path, rounds: int) -> None:
 def native(folder: Path, rounds: int) -> None:
     model = models.build(folder / "tiny")
     flags = ("--max-num-seqs", str(STREAMS), "--disable-uvicorn-access-log")
+    ours = functools.partial(_handler, model=model, host="native", mode="async", llm_engine="vllm")
     servers = {
-        "Slotwise native": (
-            _handler(folder / "n", model, "native", "async", llm_engine="vllm"),
-            "OpenAI",
-        ),
+        "Slotwise native": (ours(folder / "n"), "OpenAI"),
+        "Slotwise native, a write a step": (ours(folder / "u", max_stream_delay=0), "OpenAI"),
         "vllm serve": (vllm_serve(model, folder, *flags), "OpenAI"),
     }
     bare = bare_server(folder, model, max_num_seqs=STREAMS)

@@ -44,6 +44,7 @@ def summarise(results: Rounds, figure: str, baselines: Mapping[str, str]) -> dic
         row: dict[str, Any] = {key: spread([one[key] for one in rounds]) for key in rounds[0]}
         pairs = zip(rounds, results[baselines[name]], strict=True)
         row["ratio"] = {**spread([a[figure] / b[figure] for a, b in pairs]), "to": baselines[name]}
+        row["rounds"] = [one[figure] for one in rounds]
         rows[name] = row
     return rows
 
@@ -51,6 +52,8 @@ def summarise(results: Rounds, figure: str, baselines: Mapping[str, str]) -> dic
 def _rounded(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_rounded(item) for item in value]
     return round(value, 3) if isinstance(value, float) else value
 
 

@@ -58,7 +58,7 @@ def decode_base64(name: str, text: object) -> bytearray:
             raw += binascii.a2b_base64(text[start : start + _BASE64_SLICE])
     except ValueError:
         raise RequestError(f"{name} is not valid base64", param=name) from None
-    if len(raw) != len(text.rstrip("=")) * 3 // 4:  # binascii skips foreign characters
+    if len(raw) != (len(text) - text[-2:].count("=")) * 3 // 4:  # binascii skips foreign characters
         raise RequestError(f"{name} is not valid base64", param=name)
     return raw
 

@@ -12,6 +12,7 @@ from slotwise.core import limits
 from slotwise.core.call import Incoming
 from slotwise.core.checks import check_nesting
 from slotwise.core.errors import RequestError, show
+from slotwise.dialects import large_json
 
 _SEND_JSON = "send JSON with the header Content-Type: application/json"
 _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
@@ -62,7 +63,7 @@ def decode(incoming: Incoming, most_bytes: int) -> Any:
         return _csv(_text(data, content_type))
     plain = data[0] < 0x80 and ("charset" not in content_type or "utf-8" in content_type)
     try:
-        value = orjson.loads(data if plain else _text(data, content_type))
+        value = large_json.loads(data) if plain else orjson.loads(_text(data, content_type))
     except orjson.JSONDecodeError as error:
         if b"\0" in data[:4]:
             raise RequestError("the body looks like UTF-16; send UTF-8") from None
