@@ -8,6 +8,7 @@ import pytest
 import slotwise
 from slotwise.core import limits
 from slotwise.core.errors import LoadError, RequestError
+from slotwise.core.types import Step
 from tests.support.client import lmi
 from tests.support.local import until
 
@@ -164,6 +165,20 @@ async def test_no_error_follows_a_streams_last_record(local):
         service.service.stop_all(RequestError("too late", 503))
         answer = await done
     assert answer.text == "hi" and b"too late" not in answer.body
+
+
+async def test_no_record_follows_a_stop(local):
+    async with local() as service:
+
+        async def generate(request, sink):
+            sink(Step([104]))
+            service.service.stop_all(RequestError("enough", 503))
+            sink(Step([105], finish="length"))
+            await asyncio.sleep(0)
+
+        service.engine.generate = generate
+        answer = await service.ask(lmi("hi", 9, True))
+    assert answer.error == "enough" and b'"id": 104' in answer.body and b"105" not in answer.body
 
 
 async def test_a_templates_complaint_goes_to_the_caller_but_not_the_log(local, capsys):

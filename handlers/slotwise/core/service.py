@@ -224,6 +224,8 @@ class Service:
         render, write = reply.token, self._pacer.write
 
         def emit(generation: Generation) -> None:
+            if exchange.stopped_by:  # a step may arrive before the cancellation does
+                raise exchange.stopped_by
             if data := render(generation):
                 write(box, data)
                 if len(box.chunks) > 64 and box.unsent > limits.UNSENT_BYTES:
