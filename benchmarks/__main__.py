@@ -14,7 +14,6 @@ BENCHMARKS = {
     "handler": (handler_cost.run, 3),
     "growth": (growth.run, 3),
     "djl": (on_vllm.under_djl, 15),
-    "pinned": (on_vllm.pinned, 15),
     "native": (on_vllm.native, 15),
     "torch": (on_torch.run, 3),
 }

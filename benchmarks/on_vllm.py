@@ -4,11 +4,10 @@ import contextlib
 import functools
 import itertools
 import json
-import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.load import Json, drive, words
@@ -84,31 +83,8 @@ def _served(server: Server, schema: str) -> Figures:
     }
 
 
-@contextlib.contextmanager
-def _model_on_its_own_core(servers: list[Server]) -> Iterator[None]:
-    """Keep everything else, the load generator included, off the core that runs the model."""
-    cores = os.sched_getaffinity(0)
-    own = {min(cores)}
-    for server in servers:
-        for process in (server.process, *server.family()):
-            allowed = own if process.name().startswith("VLLM::Worker") else cores - own
-            for thread in process.threads():
-                with contextlib.suppress(ProcessLookupError):
-                    os.sched_setaffinity(thread.id, allowed)
-    os.sched_setaffinity(0, cores - own)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, cores)
-
-
 def _compare(
-    name: str,
-    title: str,
-    bare: Server,
-    servers: dict[str, tuple[Server, str]],
-    rounds: int,
-    pin: bool = False,
+    name: str, title: str, bare: Server, servers: dict[str, tuple[Server, str]], rounds: int
 ) -> None:
     """`servers` gives each contender's server and the schemas that it is measured on."""
     work, baselines = {}, {}
@@ -132,8 +108,6 @@ def _compare(
             loads = [load for owner, load in work.values() if owner is server]
             for load in itertools.islice(itertools.cycle(loads), WARM_UPS.get(server.host, 2)):
                 load()
-        if pin:
-            stack.enter_context(_model_on_its_own_core(everyone))
         contenders = {who: functools.partial(_with_cpu, *pair) for who, pair in work.items()}
         results = alternate(contenders, rounds)
     publish(name, title, summarise(results, "tokens_per_second", baselines), rounds)
@@ -149,45 +123,25 @@ def _handler(folder: Path, model: Path, host: str, mode: str, **options: object)
     return Server(write_model_dir(folder, mode, model_id=model, **settings), host)
 
 
-_OURS = {"llm_engine": "vllm"}
-_UNSHARED = {**_OURS, "max_stream_delay": "0"}
-_THEIR_ROLLING = {"entryPoint": "tests.support.upstream", "rolling_batch": "vllm"}
-_THEIR_ASYNC = {"entryPoint": "benchmarks.upstream_async"}
-_BOTH = "LMI OpenAI"
-
-
-def _in_djl(
-    folder: Path, contenders: dict[str, tuple[str, dict[str, str], str]]
-) -> tuple[Server, dict[str, tuple[Server, str]]]:
-    model = models.build(folder / "tiny")
+def under_djl(folder: Path, rounds: int) -> None:
+    model, both = models.build(folder / "tiny"), "LMI OpenAI"
+    ours = {"llm_engine": "vllm"}
+    unshared = {**ours, "max_stream_delay": "0"}
+    theirs = {"entryPoint": "tests.support.upstream", "rolling_batch": "vllm"}
+    contenders = {
+        "Slotwise rolling": ("rolling", ours, both),
+        "Slotwise async": ("async", ours, both),
+        "Slotwise rolling, a write a step": ("rolling", unshared, both),
+        "Slotwise async, a write a step": ("async", unshared, both),
+        "DJL's rolling handler": ("rolling", theirs, "LMI"),
+        "DJL's async handler": ("async", {"entryPoint": "benchmarks.upstream_async"}, both),
+    }
     servers = {
         who: (_handler(folder / str(number), model, "djl", mode, **options), schemas)
         for number, (who, (mode, options, schemas)) in enumerate(contenders.items())
     }
-    return bare_server(folder, model, max_num_seqs=STREAMS), servers
-
-
-def under_djl(folder: Path, rounds: int) -> None:
-    contenders = {
-        "Slotwise rolling": ("rolling", _OURS, _BOTH),
-        "Slotwise async": ("async", _OURS, _BOTH),
-        "Slotwise rolling, a write a step": ("rolling", _UNSHARED, _BOTH),
-        "Slotwise async, a write a step": ("async", _UNSHARED, _BOTH),
-        "DJL's rolling handler": ("rolling", _THEIR_ROLLING, "LMI"),
-        "DJL's async handler": ("async", _THEIR_ASYNC, _BOTH),
-    }
-    title = "Under DJL: tokens a second over bare AsyncLLM"
-    _compare("djl", title, *_in_djl(folder, contenders), rounds)
-
-
-def pinned(folder: Path, rounds: int) -> None:
-    contenders = {
-        "Slotwise rolling": ("rolling", _OURS, "OpenAI"),
-        "Slotwise async": ("async", _OURS, "OpenAI"),
-        "DJL's async handler": ("async", _THEIR_ASYNC, "OpenAI"),
-    }
-    title = "Under DJL, the model on its own core: tokens a second over bare AsyncLLM"
-    _compare("pinned", title, *_in_djl(folder, contenders), rounds, pin=True)
+    bare = bare_server(folder, model, max_num_seqs=STREAMS)
+    _compare("djl", "Under DJL: tokens a second over bare AsyncLLM", bare, servers, rounds)
 
 
 def native(folder: Path, rounds: int) -> None:
