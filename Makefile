@@ -1,5 +1,6 @@
 VENV ?= .venv
 PORT ?= 8080
+JOBS ?= 2
 BIN := $(VENV)/bin
 DJL := .components/djl/installed
 
@@ -21,7 +22,7 @@ serve-djl: $(VENV)/serve.ok $(DJL)
 	$(BIN)/python -m tests.support.djl properties/cpu $(PORT)
 
 test: $(VENV)/vllm.ok $(DJL)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist loadgroup $(ARGS)
 
 test-quick: $(VENV)/dev.ok
 	$(BIN)/pytest -m 'not (djl or vllm or slow)' $(ARGS)

@@ -16,6 +16,15 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Keep tests that share a server or an engine in one process, so that each starts once."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            group = "shared" if "started" in item.fixturenames else item.module.__name__
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("djl") and djl.MISSING:
         pytest.skip(djl.MISSING)
