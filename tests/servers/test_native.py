@@ -107,8 +107,8 @@ def test_under_djl_the_figures_go_to_its_metrics(tiny, tmp_path):
     env = {"SERVING_PROMETHEUS": "true"}
     with new_server(tiny, tmp_path, "djl", "async", "scripted", env) as server:
         post(server, lmi("hello", 5, adapter_id="a"))
-        # The engine's own parser has read the line, if it writes the metric out again.
-        eventually(lambda: "SlotwiseOutputTokens.Count:5" in server.log)
         if djl.COMPLETE:
-            found = {s.name: s for s in samples(server, "/server/metrics")}
-            assert found["SlotwiseOutputTokens_total"][1:3] == ({"Adapter": "a"}, 5)
+            expected = ("SlotwiseOutputTokens_total", {"Adapter": "a"}, 5)
+            eventually(lambda: expected in [s[:3] for s in samples(server, "/server/metrics")])
+        else:  # the engine's own parser has read the line, if it writes the metric out again
+            eventually(lambda: "SlotwiseOutputTokens.Count:5" in server.log)
