@@ -83,6 +83,18 @@ def test_an_unset_degree_is_every_gpu(tiny, tmp_path, monkeypatch):
     assert configured(tmp_path, tiny.base, **options)[1].tensor_parallel_size == 4
 
 
+def test_adapters_are_sharded_on_the_releases_that_need_it(tiny, tmp_path, monkeypatch):
+    def sharded(minor, degree=2, **options):
+        monkeypatch.setattr("vllm.__version_tuple__", (0, minor, 0))
+        options.update(enable_lora="true", tensor_parallel_degree=degree)
+        return configured(tmp_path, tiny.base, **options)[1].fully_sharded_loras
+
+    assert [sharded(minor) for minor in (23, 24, 25)] == [True, True, False]
+    assert not sharded(24, degree=1) and not sharded(25, fully_sharded_loras="false")
+    with pytest.raises(LoadError, match=r"option\.fully_sharded_loras=false"):
+        sharded(24, fully_sharded_loras="false")
+
+
 def test_mistrals_own_tokenizer_renders_its_chats(tiny, tmp_path):
     import mistral_common
     from mistral_common.protocol.instruct.request import ChatCompletionRequest

@@ -6,6 +6,7 @@ import os
 import re
 from typing import Any, NoReturn
 
+import vllm
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -89,6 +90,19 @@ def _words(action: argparse.Action, value: str) -> list[str]:
     return [flag, value]
 
 
+def _shard_adapters_if_needed(arguments: Any, settings: Settings) -> None:
+    """These releases gather an adapter's ranks from every device even when each holds them all."""
+    faulty = vllm.__version_tuple__[:2] in ((0, 23), (0, 24))
+    if not (faulty and arguments.enable_lora and arguments.tensor_parallel_size > 1):
+        return
+    if "fully_sharded_loras" in settings.engine_args and not arguments.fully_sharded_loras:
+        raise LoadError(
+            "option.fully_sharded_loras=false is refused: with it, vLLM before 0.25 computes "
+            "adapters wrongly under tensor parallelism; remove it, or upgrade vLLM"
+        )
+    arguments.fully_sharded_loras = True
+
+
 def engine_arguments(settings: Settings) -> Any:
     parser = AsyncEngineArgs.add_cli_args(_Parser())
     actions = {action.dest: action for action in reversed(parser._actions)}
@@ -98,4 +112,6 @@ def engine_arguments(settings: Settings) -> Any:
             log.warning("option.%s has no effect: this vLLM does not take it as an argument", name)
         elif value is not None:
             words += _words(actions[name], str(value))
-    return AsyncEngineArgs.from_cli_args(parser.parse_args(words))
+    arguments = AsyncEngineArgs.from_cli_args(parser.parse_args(words))
+    _shard_adapters_if_needed(arguments, settings)
+    return arguments
