@@ -9,6 +9,7 @@ import time
 from slotwise import engines
 from slotwise.core.adapters.registry import Registry
 from slotwise.core.adapters.store import Store
+from slotwise.core.generation_config import checked_defaults
 from slotwise.core.logs import log
 from slotwise.core.processes import Reaper
 from slotwise.core.service import Service
@@ -47,6 +48,7 @@ async def start(settings: Settings, files: Store) -> Service:
     reaper = Reaper() if settings.engine != "torch" else None
     engine = await engines.load(settings)
     try:
+        engine.info.generation_config = checked_defaults(engine.info)
         router = Router(settings, engine.info)
         loader = CodeLoader(settings, engine.info, router, lambda: list(adapters.entries))
         adapters: Registry = Registry(settings, engine, files, loader)

@@ -10,25 +10,26 @@ from typing import Any
 import orjson
 
 from slotwise.core import limits, logs, payloads
+from slotwise.core.adapters.checkpoint import is_head
 from slotwise.core.call import Call
 from slotwise.core.chat import TemplateRenderer
 from slotwise.core.checks import boolean, integer, list_of, number, one_of, phrase, wrong
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import RequestError, show
 from slotwise.core.generation import Generation, TextRules
+from slotwise.core.generation_config import SAMPLING_DEFAULTS
 from slotwise.core.hooks import RequestContext
 from slotwise.core.options import SEED, OptionReader
 from slotwise.core.tensors import Tensor
 from slotwise.core.text import Vocabulary
+from slotwise.core.token_rules import check_token_rules, spell_bad_words
 from slotwise.core.types import Adapter, EngineInfo, Json, LogitsHook, RenderedChat, Request
 from slotwise.settings.model import Settings
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
-_FROM_GENERATION_CONFIG = ("top_p", "top_k", "min_p", "repetition_penalty")
 _CHAT_OVERHEAD = 1 << 16  # room for the JSON around the text that a template prints
 _POSITIVE = integer(1)
 _TRUNCATION = integer(-1)
 _SIDE = one_of("left", "right")
-_TEMPERATURE = number(0, 1000)
 _STOPS = list_of(phrase, limits.STOP_STRINGS)
 _TIMEOUT = number(0, 1e9, above=True)
 
@@ -55,6 +56,7 @@ class Admission:
         self._warn_unknown = settings.unknown_parameters == "warn"
         self.vocabulary = Vocabulary(info.tokenizer)
         self._options = OptionReader(info)
+        self._check_temperature = number(0, info.limits.temperature)
         self._render_chat = info.render_chat or TemplateRenderer(
             info.tokenizer,
             self.vocabulary,
@@ -91,14 +93,20 @@ class Admission:
         sent = None
         if information := fields.take("additional_information", payloads.read_information):
             sent, context.additional_information = information
+        spelt = {name: fields.spelling(name) for name in fields.names()}
         options = self._read_options(call, temperature)
         seed, priority = options.pop("seed", -1), options.pop("priority", 0)
         cache_salt = options.pop("cache_salt", None) or None
-        self._check_features(call)
+        self._check_features(call, adapters)
         self._refuse_unknown(call)
         _check_repeated_work(call, options)
+        bad_word_ids = []
+        if words := options.get("bad_words"):
+            bad_word_ids = spell_bad_words(words, self._info, self.vocabulary)
+        check_token_rules(options, bad_word_ids, self._info, spelt)
 
         if call.chat:
+            call.chat.template = adapters[0].chat_template if adapters[0] else None
             parts = [
                 call.chat.messages,
                 call.chat.tools,
@@ -119,6 +127,7 @@ class Admission:
         for number_, prompt in enumerate(prompts):
             if truncate is not None:
                 self._truncate(prompt, truncate, keep_start, max_tokens or call.max_tokens)
+            self._check_token_ids(call.prompt_field, prompt.token_ids)
             length = prompt.embeds.shape[0] if prompt.embeds else len(prompt.token_ids)
             budget = self._budget(call, length, max_tokens, max_length)
             if options.get("min_tokens", 0) > budget:
@@ -140,6 +149,7 @@ class Admission:
                     logprobs=call.logprobs,
                     prompt_logprobs=call.prompt_logprobs,
                     options=options,
+                    bad_word_ids=bad_word_ids,
                     guide=chat.guide,
                     adapter=adapter,
                     priority=priority,
@@ -170,7 +180,7 @@ class Admission:
             )
 
     def _temperature(self, call: Call) -> float:
-        given: float | None = call.fields.take("temperature", _TEMPERATURE)
+        given: float | None = call.fields.take("temperature", self._check_temperature)
         samples = call.fields.take("do_sample", boolean, call.samples)
         if samples is False or (samples is None and given is None):
             return 0.0
@@ -185,12 +195,12 @@ class Admission:
             call.fields.take("seed", SEED)  # greedy decoding is repeatable on any engine
         options = self._options.read(call.fields)
         if call.use_generation_config:
-            for name in _FROM_GENERATION_CONFIG:
+            for name in SAMPLING_DEFAULTS:
                 if name in info.generation_config and name in info.options:
                     options.setdefault(name, info.generation_config[name])
         return options
 
-    def _check_features(self, call: Call) -> None:
+    def _check_features(self, call: Call, adapters: Sequence[Adapter | None]) -> None:
         embeds = call.prompt_field == "prompt_embeds"
         if embeds:
             self._options.require("prompt_embeds")
@@ -201,6 +211,20 @@ class Admission:
             self._options.require("prompt_logprobs", name)
             if embeds:
                 raise RequestError(f"{name} cannot be used with prompt_embeds")
+            if reason := self._info.limits.head_adapter_prompt_logprobs:
+                for adapter in filter(None, adapters):
+                    if any(map(is_head, adapter.layers)):
+                        raise RequestError(
+                            f"{name} is refused for the adapter {show(adapter.name)}: {reason}",
+                            param="prompt_logprobs",
+                        )
+
+    def _check_token_ids(self, name: str, token_ids: list[int]) -> None:
+        """A tokenizer may have more tokens than its model, and one of those spoils a GPU's state."""
+        highest = max(token_ids, default=0)
+        if highest >= self._info.vocab_size:
+            piece = show(self.vocabulary.piece(highest))
+            raise RequestError(f"{name} has the token {piece}, which the model lacks", param=name)
 
     def _refuse_unknown(self, call: Call) -> None:
         if names := call.fields.names():

@@ -38,7 +38,8 @@ class TemplateRenderer:
     def __call__(self, chat: Chat, guide: Guide | None) -> RenderedChat:
         if chat.tools or chat.tool_choice not in (None, "none", "auto"):
             raise RequestError("tools need the vllm engine and its parsers", param="tools")
-        if not self._template and not getattr(self._tokenizer, "chat_template", None):
+        template = chat.template or self._template
+        if not template and not getattr(self._tokenizer, "chat_template", None):
             raise RequestError(NO_TEMPLATE, param="messages")
         variables = dict(chat.template_kwargs)
         if chat.reasoning_effort:
@@ -47,7 +48,7 @@ class TemplateRenderer:
         try:
             text = self._tokenizer.apply_chat_template(
                 [_for_template(message, self._as_parts) for message in chat.messages],
-                chat_template=self._template,
+                chat_template=template,
                 documents=chat.documents,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,

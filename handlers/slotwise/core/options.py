@@ -148,10 +148,16 @@ class OptionReader:
             if name in self._checks or name in NEVER or name in self._info.refusals:
                 spelling = fields.spelling(name)
                 value = fields.take(name, self._checks.get(name, anything))
-                if name in _NEUTRAL and value == _NEUTRAL[name]:
-                    if name in self._info.options:
-                        options[name] = value  # it may override the model's generation config
-                    continue
-                self.require(name, spelling)
-                options[name] = value
+                options.update(self._honour(name, spelling, value))
         return options
+
+    def check(self, name: str, spelling: str, value: Any) -> Json:
+        """Check a value that came from elsewhere than a request."""
+        return self._honour(name, spelling, self._checks[name](spelling, value))
+
+    def _honour(self, name: str, spelling: str, value: Any) -> Json:
+        if name in _NEUTRAL and value == _NEUTRAL[name]:
+            # It is kept where it can be, because it may override the model's generation config.
+            return {name: value} if name in self._info.options else {}
+        self.require(name, spelling)
+        return {name: value}

@@ -12,7 +12,14 @@ import orjson
 
 from slotwise.core import limits, logs, payloads
 from slotwise.core.adapters.registry import Registry
-from slotwise.core.adapters.selection import SELECTORS, Choice, choose
+from slotwise.core.adapters.selection import (
+    SELECTORS,
+    Choice,
+    choose,
+    choose_again,
+    selectors_of,
+    show_choice,
+)
 from slotwise.core.admission import Admission
 from slotwise.core.call import Dialect, Incoming, UserCode
 from slotwise.core.checks import short_string
@@ -118,11 +125,14 @@ class Service:
         applied: list[object] = []
         # Twice at most: the model's code may choose an adapter that has code of its own.
         while code and code.rewrite and code.rewrite not in applied and len(applied) < 2:
+            if not applied:
+                show_choice(incoming, body, self.adapters.entries.__contains__)
             applied.append(code.rewrite)
+            before = selectors_of(body)
             payload = await self._run(True, self._rewrite, code, incoming, payload)
             body = payload if isinstance(payload, dict) else {}
             exchange.identify(body)
-            rechosen = choose(incoming, body).over(choice)
+            rechosen = choose_again(choice, before, body, self.adapters.entries.__contains__)
             if rechosen != choice or not exchange.held:
                 await self._hold(exchange, choice := rechosen)
                 code = self._code_for(exchange)

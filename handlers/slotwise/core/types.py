@@ -1,6 +1,6 @@
 """The vocabulary between the core and an engine."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -17,12 +17,29 @@ LogitsHook = Callable[[list[int], Any], Any]
 
 @dataclass(frozen=True, slots=True)
 class Adapter:
-    """One registration's weights. A new registration of a name shares none of the last three."""
+    """One registration's weights. Registering a name again gives a new engine name and id."""
 
     name: str
     engine_name: str
     engine_id: int
     path: Path
+    layers: frozenset[str] = frozenset()  # the ones that it changes, by PEFT's names
+    chat_template: str | None = None  # its own, if option.use_adapter_chat_template is on
+
+
+class LayerSize(NamedTuple):
+    inputs: int
+    outputs: int
+
+
+class BaseLayers(Protocol):
+    """The layers of the base model, by the names that PEFT gives them. Used off the event loop."""
+
+    def sizes(self, layers: Collection[str]) -> Mapping[str, LayerSize | None]:
+        """Return those that an adapter can change. A size of None is not known."""
+
+    def weight(self, name: str) -> Tensor | None:
+        """Return a parameter, such as lm_head.weight, if its values can be read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +65,7 @@ class Request:
     logprobs: int | None = None  # how many alternatives; 0 scores the sampled token alone
     prompt_logprobs: int | None = None
     options: Json = field(default_factory=dict)  # only names in EngineInfo.options
+    bad_word_ids: Sequence[list[int]] = ()  # the option bad_words, tokenised
     embeds: Tensor | None = None
     guide: Guide | None = None
     adapter: Adapter | None = None
@@ -97,6 +115,7 @@ class Chat:
     reasoning_effort: str | None = None
     documents: list[Json] | None = None
     template_kwargs: Json = field(default_factory=dict)
+    template: str | None = None  # replaces the model's
 
 
 class ToolCall(NamedTuple):
@@ -130,6 +149,19 @@ class RenderedChat:
     hints: Json = field(default_factory=dict)
 
 
+@dataclass(frozen=True, slots=True)
+class EngineLimits:
+    """What one sequence may ask of an engine. Admission enforces these, and None is no limit."""
+
+    temperature: float = 1000
+    items: Mapping[str, int] = field(default_factory=dict)  # the longest list, by option
+    bad_words: int | None = None  # token sequences
+    bad_word_tokens: int | None = None
+    held_back_stop_tokens: int | None = None  # stop and end tokens, when min_tokens is set
+    # Why prompt logprobs are refused for an adapter that changes lm_head, if they are.
+    head_adapter_prompt_logprobs: str | None = None
+
+
 @dataclass(slots=True)
 class EngineInfo:
     name: str
@@ -146,7 +178,10 @@ class EngineInfo:
     model_config: Json = field(default_factory=dict)
     max_logprobs: int = 20
     adapter_capacity: int | None = None  # set where the engine holds fewer than max_cpu_loras
-    # Raises for an adapter that the engine would refuse. It runs on a thread and needs no slot.
+    limits: EngineLimits = EngineLimits()
+    layers: BaseLayers | None = None  # the loaded model's; without them, the checkpoint's are used
+    spell_bad_words: Callable[[list[str]], list[list[int]]] | None = None  # if it has its own rule
+    # Raises for a vetted adapter that this engine's version would refuse. It runs on a thread.
     vet_adapter: Callable[[Adapter], object] | None = None
     render_chat: Callable[[Chat, Guide | None], RenderedChat] | None = None
     response_object: Callable[[Json], Any] | None = None  # what LMI's async formatters are given
@@ -167,5 +202,8 @@ class Engine(Protocol):
 
     async def check_health(self) -> None:
         """Raise EngineDeadError if the engine will serve nothing more."""
+
+    async def is_working(self) -> bool:
+        """Say whether an engine that has long returned no token is busy rather than stuck."""
 
     async def close(self) -> None: ...

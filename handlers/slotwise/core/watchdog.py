@@ -46,5 +46,9 @@ class Watchdog:
             silent = silent + tick if self.pulse.running and self.pulse.steps == seen else 0.0
             seen = self.pulse.steps
             if 0 < self._stall_timeout < silent:
+                silent = 0.0
                 reason = f"no token for {self._stall_timeout:g} s (option.stall_timeout)"
-                self.declare(EngineDeadError(reason))
+                if await self._engine.is_working() or self.pulse.steps != seen:
+                    log.warning("%s, but the engine is still working", reason)
+                else:
+                    self.declare(EngineDeadError(reason))

@@ -2,26 +2,15 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from slotwise.core.adapters.files import read_config
 from slotwise.core.errors import RequestError
 from slotwise.core.tensors import Tensor
-from slotwise.core.types import Adapter, Json, Sink, Step
+from slotwise.core.types import Json, Sink, Step
 from slotwise.settings.model import Settings
-
-# PEFT's variants whose output is not the base layer's plus B(A(x)).
-_NOT_PLAIN_LORA = (
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
-    "alora_invocation_tokens",
-    "layer_replication",
-    "arrow_config",
-    "target_parameters",
-)
-_INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
 
 
 class Inbox:
@@ -51,6 +40,23 @@ def end_tokens(tokenizer: Any, *configs: Json) -> frozenset[int]:
     return frozenset(token for token in found if token is not None)
 
 
+def read_generation_config(settings: Settings) -> Json:
+    """Return generation_config.json as it was written, or what config.json implies without it."""
+    from transformers import AutoConfig, GenerationConfig
+    from transformers.utils import cached_file
+
+    try:
+        file = cached_file(settings.model, "generation_config.json", revision=settings.revision)
+    except OSError:
+        file = None
+    if file:
+        return dict(json.loads(Path(file).read_bytes()))
+    config = AutoConfig.from_pretrained(
+        settings.model, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+    )
+    return dict(GenerationConfig.from_model_config(config).to_diff_dict())
+
+
 def parallel_degree(settings: Settings) -> int:
     """Return the tensor parallel degree. Unset, it is every GPU."""
     import torch
@@ -67,18 +73,6 @@ def to_torch(tensor: Tensor, dtype: Any) -> Any:
     if dtype != getattr(torch, tensor.dtype) and not cast.isfinite().all():
         raise RequestError(f"prompt_embeds has values too large for {dtype}", param="prompt_embeds")
     return cast
-
-
-def require_plain_lora(adapter: Adapter, also: Iterable[str] = ()) -> Json:
-    """Return the adapter's config, unless it asks for what the engine would leave out."""
-    config = read_config(adapter.path)
-    for name in (*_NOT_PLAIN_LORA, *also):
-        if config.get(name):
-            raise ValueError(f"its {name} is not supported")
-    init = str(config.get("init_lora_weights"))
-    if init.lower().startswith(_INITS_THAT_CHANGE_THE_BASE):
-        raise ValueError(f"init_lora_weights={init} changes the base; convert it to a plain LoRA")
-    return config
 
 
 def accepted(function: Callable[..., Any], **offered: Any) -> Json:

@@ -1,13 +1,14 @@
 """The three ways in which settings are read: by DJL's worker, the native host, and `check`."""
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from slotwise.core import logs
-from slotwise.core.adapters.files import BadAdapterError, check_adapter, find_adapters
+from slotwise.core.adapters.checkpoint import Checkpoint
+from slotwise.core.adapters.files import BadAdapterError, find_adapters, weights_file
+from slotwise.core.adapters.vetting import unused_template_warning, vet
 from slotwise.core.errors import LoadError
 from slotwise.settings import mode, sources, traps
 from slotwise.settings.findings import Entry, Findings
@@ -86,22 +87,22 @@ def for_native_host(path: Path, variables: Mapping[str, str]) -> Settings:
 
 
 def _check_adapters(resolution: Resolution) -> None:
-    settings = resolution.settings
-    try:
-        config = json.loads((Path(settings.model) / "config.json").read_bytes())
-    except (OSError, ValueError):
-        config = {}
-    for folder in find_adapters(settings.model_dir):
+    settings, findings = resolution.settings, resolution.findings
+    folders = find_adapters(settings.model_dir)
+    base = Checkpoint.open(settings.model, settings.revision) if folders else None
+    for folder in folders:
         source = f"adapters/{folder.name}"
         if not settings.enable_lora:
-            resolution.findings.warn(source, "it will not be served: option.enable_lora=false")
+            findings.warn(source, "it will not be served: option.enable_lora=false")
             continue
         try:
             # Reading every number of many large adapters would take too long for a check.
-            small = sum(f.stat().st_size for f in folder.glob("adapter_model.*")) < 32 << 20
-            check_adapter(folder, config, settings.max_lora_rank, values=small)
-        except (BadAdapterError, OSError) as error:
-            resolution.findings.error(source, f"the adapter is unusable: {error}")
+            small = weights_file(folder).stat().st_size < 32 << 20
+            vet(folder, settings, base, read_values=small)
+            if warning := unused_template_warning(folder, settings):
+                findings.warn(source, warning)
+        except (BadAdapterError, OSError, LoadError) as error:
+            findings.error(source, f"the adapter is unusable: {error}")
 
 
 def inspect(

@@ -74,6 +74,9 @@ class Options(BaseModel):
     max_loras: _Count = _about(4, "Adapters in one batch.")
     max_cpu_loras: _Count | None = _about(None, "Adapters in memory. Unset, `max_loras`.")
     max_lora_rank: _Count = _about(16, "The highest rank that an adapter may have.")
+    use_adapter_chat_template: bool = _about(
+        False, "Render an adapter's chats with the template in its own folder, if it has one."
+    )
     adapter_roots: str | None = _about(
         None, "Native host: more folders, comma-separated, that an adapter's `src` may be in."
     )
@@ -164,6 +167,9 @@ class Settings(Options):
     @property
     def batch_size(self) -> int:
         return self.max_num_seqs or self.max_rolling_batch_size
+
+    def engine_flag(self, name: str) -> bool:
+        return self.engine_args.get(name, "").lower() == "true"
 
     @property
     def model(self) -> str:

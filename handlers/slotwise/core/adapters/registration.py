@@ -16,6 +16,7 @@ class Registration:
     preload: bool = True
     adapter: Adapter | None = None
     failure: str | None = None
+    warning: str | None = None
     fingerprint: str = ""
     code: UserCode | None = None
     holds: int = 0  # requests that need its files

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import functools
 import itertools
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -9,15 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from slotwise.core.adapters import store
-from slotwise.core.adapters.files import BadAdapterError, check_adapter, find_adapters
+from slotwise.core.adapters.checkpoint import Checkpoint
+from slotwise.core.adapters.files import BadAdapterError, find_adapters, read_chat_template
 from slotwise.core.adapters.registration import Registration
 from slotwise.core.adapters.residency import Residency
 from slotwise.core.adapters.selection import Choice
+from slotwise.core.adapters.vetting import unused_template_warning, vet
 from slotwise.core.call import UserCode
 from slotwise.core.checks import short_string
 from slotwise.core.errors import LoadError, RequestError, show
 from slotwise.core.logs import label, log
-from slotwise.core.types import Adapter, Engine
+from slotwise.core.types import Adapter, BaseLayers, Engine
 from slotwise.settings.model import Settings
 
 LORA_OFF = "LoRA is off; set option.enable_lora=true"
@@ -212,22 +216,35 @@ class Registry:
 
     def _copy(self, entry: Registration, roots: Sequence[Path] | None) -> Path:
         entry.fingerprint = store.fingerprint(Path(entry.src)) or ""
-        copy = self._files.copy(Path(entry.src), roots)
-        try:
-            # The copy is what gets served, so the copy is what gets checked.
-            check_adapter(copy, self._info.model_config, self._settings.max_lora_rank)
-        except BaseException:
-            self._files.delete(copy)
-            raise
-        return copy
+        return self._files.copy(Path(entry.src), roots)
+
+    @functools.cached_property
+    def _base_layers(self) -> BaseLayers | None:
+        return self._info.layers or Checkpoint.open(self._settings.model, self._settings.revision)
+
+    def _vet(self, entry: Registration, unvetted: Adapter) -> Adapter:
+        """The private copy is what gets served, so that is what gets vetted."""
+        settings, copy = self._settings, unvetted.path
+        adapter = dataclasses.replace(
+            unvetted,
+            layers=vet(copy, settings, self._base_layers),
+            chat_template=read_chat_template(copy) if settings.use_adapter_chat_template else None,
+        )
+        if self._info.vet_adapter:
+            self._info.vet_adapter(adapter)
+        entry.warning = unused_template_warning(copy, settings)
+        if entry.warning:
+            log.warning("adapter %s: %s", label(entry.name), entry.warning)
+        return adapter
 
     async def _activate(self, entry: Registration, copy: Path) -> None:
         # vLLM keys its prefix cache by the name and its weights by the id. Neither is used twice.
         entry.adapter = Adapter(entry.name, f"slotwise-{copy.name}", next(self._ids), copy)
         try:
-            if self._info.vet_adapter:
-                await asyncio.to_thread(self._info.vet_adapter, entry.adapter)
-        except Exception as error:
+            entry.adapter = await asyncio.to_thread(self._vet, entry, entry.adapter)
+        except BadAdapterError:
+            raise
+        except Exception as error:  # whatever an adapter's files cause fails that adapter alone
             raise BadAdapterError(f"the engine cannot load it: {error}") from None
         try:
             entry.code = await asyncio.to_thread(self._load_code, copy)

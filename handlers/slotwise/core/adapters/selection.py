@@ -1,5 +1,7 @@
 """Reads which adapter a request asks for, from every place where clients put it."""
 
+import copy
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from slotwise.core import limits
@@ -16,12 +18,6 @@ class Choice(NamedTuple):
     names: tuple[str, ...] = ()  # one, or one for each prompt; "" is the base model
     model: str | None = None
 
-    def over(self, earlier: "Choice") -> "Choice":
-        """Keep what was chosen before user code rewrote the body, unless it chose again."""
-        if self.names and self.names != earlier.names:
-            return self
-        return Choice(earlier.names, earlier.model if self.model is None else self.model)
-
 
 def _names(field: str, value: Any) -> tuple[str, ...]:
     if field == "lora_request" and isinstance(value, dict):
@@ -37,10 +33,51 @@ def _names(field: str, value: Any) -> tuple[str, ...]:
 def choose(incoming: Incoming, body: Json) -> Choice:
     if named := incoming.headers.get(HEADER, "").strip():
         return Choice((named,))
+    return _choose_from(body, [incoming.query, incoming.headers])
+
+
+def show_choice(incoming: Incoming, body: Json, is_adapter: Callable[[str], bool]) -> None:
+    """Make the body agree with a header that overrides it, before user code reads the body.
+
+    Otherwise a caller could name in the body what a hook enforces, and be served by the header's.
+    """
+    if named := incoming.headers.get(HEADER, "").strip():
+        for source in (body, body.get("parameters")):
+            if isinstance(source, dict):
+                source.update({field: named for field in SELECTORS if field in source})
+                if isinstance(model := source.get("model"), str) and is_adapter(model):
+                    source["model"] = named
+
+
+def selectors_of(body: Json) -> Json:
+    """Copy the fields that choose an adapter, to tell later which of them user code has set."""
     nested = body.get("parameters")
-    sources: list[Json] = [body, incoming.query, incoming.headers]
-    if isinstance(nested, dict | str):
-        sources.append(mapping("parameters", nested))
+    found: Json = {field: body[field] for field in (*SELECTORS, "model") if field in body}
+    if isinstance(nested, dict):
+        found["parameters"] = selectors_of({**nested, "parameters": None})
+    return copy.deepcopy(found)
+
+
+def choose_again(
+    earlier: Choice, before: Json, body: Json, is_adapter: Callable[[str], bool]
+) -> Choice:
+    """Keep what the caller chose, unless user code has named another adapter in the body."""
+
+    def changed(old: Json, new: Json) -> Json:
+        return {field: value for field, value in new.items() if value != old.get(field)}
+
+    after = selectors_of(body)
+    nested = changed(before.get("parameters", {}), after.pop("parameters", {}))
+    chosen = _choose_from({**changed(before, after), "parameters": nested}, [])
+    if chosen.names or (chosen.model and is_adapter(chosen.model)):
+        return chosen
+    return Choice(earlier.names, earlier.model if chosen.model is None else chosen.model)
+
+
+def _choose_from(body: Json, others: list[dict[str, str]]) -> Choice:
+    nested = body.get("parameters")
+    bodies = [body, mapping("parameters", nested)] if isinstance(nested, dict | str) else [body]
+    sources: list[Json] = [body, *others, *bodies[1:]]
     names: tuple[str, ...] = ()
     first, model = "", None
     for source in sources:
@@ -54,7 +91,7 @@ def choose(incoming: Incoming, body: Json) -> Choice:
                     param=field,
                 )
             names, first = found, field
-    for source in (body, *sources[3:]):
+    for source in bodies:
         if source.get("model") is not None:
             given = short_string("model", source["model"])
             if model not in (None, given):

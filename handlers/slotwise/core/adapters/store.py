@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from slotwise.core import processes
-from slotwise.core.adapters.files import CONFIG, BadAdapterError, weights_file
+from slotwise.core.adapters.files import CONFIG, TEMPLATE_FILES, BadAdapterError, weights_file
 from slotwise.core.errors import LoadError
 
 _JOURNAL = "registered.json"
@@ -25,6 +25,7 @@ def _wanted_files(src: Path) -> list[Path]:
     if not (src / CONFIG).is_file():
         raise BadAdapterError(f"it has no {CONFIG}")
     wanted = [src / CONFIG, weights_file(src)]
+    wanted += [src / name for name in TEMPLATE_FILES if (src / name).is_file()]
     if (src / "model.py").is_file():  # with what it may read from beside itself
         wanted += [
             file
@@ -80,12 +81,14 @@ class Store:
 
     def copy(self, src: Path, roots: Sequence[Path] | None) -> Path:
         """Copy, not link: a link would follow a file that is overwritten in place."""
-        files = _wanted_files(src)
-        for file in files:
-            if roots is not None and not any(file.resolve().is_relative_to(r) for r in roots):
-                raise BadAdapterError(f"its {file.name} is a link that leaves the allowed folders")
         target = self._folder / uuid.uuid4().hex
         try:
+            files = _wanted_files(src)
+            for file in files:
+                if roots is not None and not any(map(file.resolve().is_relative_to, roots)):
+                    raise BadAdapterError(
+                        f"its {file.name} is a link that leaves the allowed folders"
+                    )
             target.mkdir(parents=True)
             for file in files:
                 shutil.copyfile(file, target / file.name)

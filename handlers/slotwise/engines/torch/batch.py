@@ -18,6 +18,9 @@ from slotwise.engines.torch.lora import Lora
 from slotwise.engines.torch.model import Model
 from slotwise.engines.torch.sampling import Sampler
 
+# Prompt logprobs keep two float32 rows of the vocabulary's size for each token of a chunk.
+_SCORED_CHUNK = 256
+
 
 @dataclass(eq=False, slots=True)
 class Row:
@@ -41,14 +44,20 @@ class Row:
         return len(self.prompt) + self.request.max_tokens
 
 
-def _ranked(logprobs: torch.Tensor, token: int, count: int) -> Ranked:
+def _ranked(logits: torch.Tensor, tokens: list[int], count: int) -> list[Ranked]:
+    """Score each prompt token and the `count` likeliest ones, from the logits before it."""
+    logprobs = logits[: len(tokens)].log_softmax(1)
+    own = logprobs.gather(1, torch.tensor(tokens, device=logits.device, dtype=torch.long)[:, None])
+    ranks = (logprobs > own).sum(1) + 1
     best = logprobs.topk(count)
-    ranked = {token: (float(logprobs[token]), int((logprobs > logprobs[token]).sum()) + 1)}
-    for rank, (rival, score) in enumerate(
-        zip(best.indices.tolist(), best.values.tolist(), strict=True), 1
-    ):
-        ranked.setdefault(rival, (score, rank))
-    return ranked
+    columns = (own[:, 0], ranks, best.indices, best.values)
+    positions = []
+    for token, score, rank, ids, scores in zip(tokens, *(c.tolist() for c in columns), strict=True):
+        ranked = {token: (score, rank)}
+        for place, (other, logprob) in enumerate(zip(ids, scores, strict=True), 1):
+            ranked.setdefault(other, (logprob, place))
+        positions.append(ranked)
+    return positions
 
 
 class Batch:
@@ -100,7 +109,10 @@ class Batch:
         """Read one step's allowance of prompt tokens, so that a long prompt stalls no stream."""
         allowance = self._read_tokens
         while allowance > 0 and (row := self._next_to_read()):
-            part = row.prompt[row.read : row.read + self._read_tokens]
+            size = self._read_tokens
+            if row.request.prompt_logprobs is not None:
+                size = min(size, _SCORED_CHUNK)
+            part = row.prompt[row.read : row.read + size]
             allowance -= len(part)
             try:
                 self._read(row, part)
@@ -113,8 +125,7 @@ class Batch:
         logits = self._model.read(part, row.cache, all_logits=rivals is not None)
         if rivals is not None:
             following = row.request.token_ids[row.read + 1 : row.read + 1 + len(part)]
-            for logprobs, token in zip(logits.log_softmax(1), following, strict=False):
-                row.prompt_logprobs.append(_ranked(logprobs, token, rivals))
+            row.prompt_logprobs += _ranked(logits, following, rivals)
         row.read += len(part)
         if row.read < len(row.prompt):
             self._news.append((row.inbox, Step(())))  # a sign of life for the watchdog
@@ -169,6 +180,8 @@ class Batch:
                 self.remove(row)
 
     def _fail(self, row: Row, error: Exception) -> None:
+        # After a CUDA fault this raises, which ends the engine's thread and turns health off.
+        self._model.check_devices()
         if not isinstance(error, RequestError):
             facts = {"id": label(row.request.context.id)}
             log.error("the torch engine failed", exc_info=error, extra={"facts": facts})
@@ -176,7 +189,13 @@ class Batch:
         self._news.append((row.inbox, error))
         self.remove(row)
 
+    def fail_everything(self, error: RequestError) -> None:
+        waiting = [row for _, _, row in self._waiting]
+        for row in filter(None, [*self._rows, self._reading, *waiting]):
+            self._news.append((row.inbox, error))
+
     def _fail_all(self, error: Exception) -> None:
+        self._model.check_devices()
         rows, self._rows = self._rows, []
         self._cache.clear()
         for row in rows:

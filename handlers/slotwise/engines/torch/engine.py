@@ -12,7 +12,6 @@ import torch
 
 from slotwise.core.errors import EngineDeadError, RequestError, describe
 from slotwise.core.logs import log
-from slotwise.core.text import Vocabulary
 from slotwise.core.types import Adapter, EngineInfo, Request, Sink, Step
 from slotwise.engines.base import Inbox, end_tokens, to_torch
 from slotwise.engines.torch import sampling
@@ -31,7 +30,7 @@ def _deliver(news: list[tuple[Inbox, Step | RequestError]]) -> None:
 
 
 def _info(model: Model) -> EngineInfo:
-    generation = model.module.generation_config.to_diff_dict()
+    generation = model.generation_config
     guided = importlib.util.find_spec("llguidance") is not None
     return EngineInfo(
         name="torch",
@@ -72,8 +71,7 @@ class TorchEngine:
             options.max_batch_total_tokens or model.token_budget(),
             options.max_num_batched_tokens or (256 if model.device.type == "cpu" else 2048),
         )
-
-        info.vet_adapter = self.batch.lora.read
+        info.layers = self.batch.lora
 
     def _main(self, settings: Settings) -> None:
         try:
@@ -92,6 +90,8 @@ class TorchEngine:
         except BaseException as error:
             log.critical("the torch engine's thread failed", exc_info=error)
             self._failure = describe(error)
+            self.batch.fail_everything(EngineDeadError(self._failure))
+            self._loop.call_soon_threadsafe(_deliver, self.batch.take_news())
 
     def _obey(self) -> bool:
         """Carry out what the loop has asked for, waiting if there is nothing to run."""
@@ -103,22 +103,16 @@ class TorchEngine:
             del command  # it refers to a request, which must not outlive it while this waits
         return True
 
-    @functools.cached_property
-    def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.info.tokenizer)
-
     def _row(self, request: Request, inbox: Inbox) -> Row:
-        words = [word.lstrip() for word in request.options.get("bad_words", ())]
-        spelt = [self._vocabulary.encode(s + w, special=False) for w in words for s in ("", " ")]
         matcher = self._grammars.compile(request.guide) if request.guide else None
-        sampler = sampling.Sampler(request, self.info.eos_ids, [s for s in spelt if s], matcher)
+        sampler = sampling.Sampler(request, self.info.eos_ids, matcher)
         prompt = to_torch(request.embeds, self._dtype) if request.embeds else request.token_ids
         return Row(request, prompt, sampler, inbox)
 
     async def generate(self, request: Request, sink: Sink) -> None:
         await self.check_health()
         prepare = functools.partial(self._row, request, Inbox(sink))
-        slow = request.guide or request.embeds or request.options.get("bad_words")
+        slow = request.guide or request.embeds
         row = await asyncio.to_thread(prepare) if slow else prepare()
         self._commands.put(functools.partial(self.batch.add, row))
         try:
@@ -137,6 +131,9 @@ class TorchEngine:
     async def check_health(self) -> None:
         if self._failure:
             raise EngineDeadError(self._failure)
+
+    async def is_working(self) -> bool:
+        return False  # it reports each chunk of a prefill, so silence means that it is stuck
 
     async def close(self) -> None:
         self._commands.put(None)

@@ -2,17 +2,16 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch.nn import functional
 
-from slotwise.core.adapters.files import LORA_KEY, weights_file
-from slotwise.core.types import Adapter, Json
-from slotwise.engines.base import require_plain_lora
+from slotwise.core.adapters.files import LORA_KEY, read_config, read_tensors
+from slotwise.core.tensors import Tensor
+from slotwise.core.types import Adapter, Json, LayerSize
 
 
 @dataclass(slots=True)
@@ -40,16 +39,17 @@ def _scale(config: Json, name: str, rank: int) -> float:
     return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
 
 
-def _features(module: Any) -> tuple[int, int] | None:
+def _size(module: Any) -> LayerSize | None:
     for inputs, outputs in (("in_features", "out_features"), ("nx", "nf")):  # Linear, Conv1D
         if hasattr(module, inputs):
-            return getattr(module, inputs), getattr(module, outputs)
-    is_embedding = isinstance(module, torch.nn.Embedding)
-    return (module.num_embeddings, module.embedding_dim) if is_embedding else None
+            return LayerSize(getattr(module, inputs), getattr(module, outputs))
+    if isinstance(module, torch.nn.Embedding):
+        return LayerSize(module.num_embeddings, module.embedding_dim)
+    return None
 
 
 class Lora:
-    """`read` may run on any thread; the rest runs between the engine's steps."""
+    """`sizes`, `weight` and `read` may run on any thread. The rest runs between the engine's steps."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -59,49 +59,34 @@ class Lora:
         self._groups: list[tuple[Weights, torch.Tensor | None]] = []
         self._rows = 0
 
-    def read(self, adapter: Adapter) -> Weights:
-        config = require_plain_lora(adapter, also=("lora_bias", "trainable_token_indices"))
-        file = weights_file(adapter.path)
-        if file.suffix == ".bin":
-            tensors = torch.load(file, map_location="cpu", weights_only=True)
-        else:
-            tensors = load_file(file)
-        pairs: dict[str, dict[str, torch.Tensor]] = {}
-        for key, tensor in tensors.items():
-            if match := LORA_KEY.fullmatch(key):
-                pairs.setdefault(match[1], {})[match[3]] = tensor
-            elif not self._repeats_the_base(key, tensor):
-                raise ValueError(f"its {key} replaces a base weight, which a mixed batch cannot do")
-        if not pairs:
-            raise ValueError("none of its tensors is a LoRA weight")
-        return dict(self._delta(config, name, pair) for name, pair in pairs.items())
+    def sizes(self, layers: Collection[str]) -> dict[str, LayerSize]:
+        sizes = {layer: _size(self._modules.get(layer)) for layer in layers}
+        return {layer: size for layer, size in sizes.items() if size}
 
-    def _repeats_the_base(self, key: str, tensor: torch.Tensor) -> bool:
-        """PEFT saves a targeted embedding along with its LoRA, changed or not."""
-        name = key.removeprefix("base_model.model.").replace(".base_layer", "")
-        owner, _, attribute = name.rpartition(".")
-        base = getattr(self._modules.get(owner), attribute, None)
-        if not isinstance(base, torch.Tensor) or base.shape != tensor.shape:
-            return False
-        return torch.allclose(base.to_dense().cpu().float(), tensor.float(), rtol=1e-2, atol=1e-4)
+    def weight(self, name: str) -> Tensor | None:
+        layer, _, parameter = name.rpartition(".")
+        weight = getattr(self._modules.get(layer), parameter, None)
+        if not isinstance(weight, torch.Tensor) or not weight.is_floating_point():
+            return None
+        return Tensor(weight.to_dense().cpu().float().numpy(), "float32")
+
+    def read(self, adapter: Adapter) -> Weights:
+        """Read a vetted adapter, and put its weights beside the layers that they change."""
+        config = read_config(adapter.path)
+        pairs: dict[str, dict[str, torch.Tensor]] = {}
+        for key, tensor in read_tensors(adapter.path).items():
+            if match := LORA_KEY.fullmatch(key):
+                pairs.setdefault(match[1], {})[match[3]] = torch.tensor(tensor.numpy())
+        return dict(self._delta(config, name, pair) for name, pair in pairs.items())
 
     def _delta(
         self, config: Json, name: str, pair: dict[str, torch.Tensor]
     ) -> tuple[torch.nn.Module, _Delta]:
-        module = self._modules.get(name)
-        features = _features(module)
-        if module is None or features is None:
-            raise ValueError(f"its {name} is not a linear or embedding layer of the model")
-        if re.search(r"\.experts\.", name):
-            raise ValueError(f"its {name} is an expert, where a batch's rows cannot be told apart")
-        a, b = pair["A"], pair["B"]
-        if a.dim() != 2 or b.dim() != 2 or (a.shape[1], b.shape[0]) != features:
-            raise ValueError(
-                f"its {name} has the shapes {list(a.shape)} and {list(b.shape)}, "
-                f"but the model's maps {features[0]} to {features[1]} features"
-            )
+        module = self._modules[name]
         device = next(module.parameters(), self._model).device
-        a, b = (weight.to(device, self._model.dtype, copy=True) for weight in (a, b))
+        if device.type == "meta":
+            raise ValueError(f"the model's {name} is offloaded, because it does not fit the GPUs")
+        a, b = (pair[half].to(device, self._model.dtype) for half in "AB")
         scale = _scale(config, name, a.shape[0]) * float(getattr(module, "embed_scale", 1))
         return module, _Delta(a, b, scale, isinstance(module, torch.nn.Embedding))
 

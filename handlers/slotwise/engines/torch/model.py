@@ -1,7 +1,7 @@
 """Loads a transformers model, and refuses one that the batch loop would get wrong."""
 
 import inspect
-import os
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from slotwise.core.errors import LoadError, describe
-from slotwise.core.logs import log
-from slotwise.engines.torch import attention, packing
+from slotwise.engines.base import read_generation_config
+from slotwise.engines.torch import attention, packing, placement
 from slotwise.engines.torch.cache import BatchCache
 from slotwise.settings.model import Settings, TorchOptions
 
@@ -53,27 +53,6 @@ def context_length(config: Any, asked: int | None) -> int:
     return length
 
 
-def _placement(settings: Settings, options: TorchOptions) -> tuple[str, dict[str, Any]]:
-    has_gpu = torch.cuda.is_available()
-    device = options.device if options.device != "auto" else "cuda" if has_gpu else "cpu"
-    if device.startswith("cuda") and not has_gpu:
-        raise LoadError(f"option.device={device}, but torch sees no GPU")
-    own_dtype = "float32" if device == "cpu" else "auto"
-    dtype = own_dtype if settings.dtype == "auto" else settings.dtype
-    arguments: dict[str, Any] = {"dtype": getattr(torch, dtype, dtype)}
-    spread = (settings.tensor_parallel_degree or 1) > 1
-    if spread and device == "cpu":
-        log.warning("option.tensor_parallel_degree has no effect on the torch engine's CPU")
-    if options.device_map or options.quantization or (spread and device != "cpu"):
-        arguments["device_map"] = options.device_map or "auto"
-    if options.quantization:
-        bits = {f"load_in_{options.quantization[-1]}bit": True}
-        arguments["quantization_config"] = transformers.BitsAndBytesConfig(**bits)
-    if options.attn_implementation:
-        arguments["attn_implementation"] = options.attn_implementation
-    return device, arguments
-
-
 class Model:
     """The two kinds of forward pass: part of one prompt, and one token for every row."""
 
@@ -82,7 +61,6 @@ class Model:
             "revision": settings.revision,
             "trust_remote_code": settings.trust_remote_code,
         }
-        device, arguments = _placement(settings, options)
         try:
             self.config = transformers.AutoConfig.from_pretrained(settings.model, **source)
             self.text_config = self.config.get_text_config()
@@ -90,8 +68,14 @@ class Model:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
                 options.tokenizer or settings.model, **({} if options.tokenizer else source)
             )
+            device, arguments = placement.load_arguments(settings, options, self.config)
+            self.generation_config = read_generation_config(settings)
             self.module: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                settings.model, **source, **arguments
+                settings.model,
+                **source,
+                **arguments,
+                # transformers would refuse to load a model for a wrong value in that file.
+                generation_config=transformers.GenerationConfig(),
             )
         except (OSError, ValueError, ImportError) as error:
             raise LoadError(f"the model cannot be loaded (option.model_id): {error}") from error
@@ -101,15 +85,18 @@ class Model:
         attention.use(self.module)
         self.device: torch.device = self.module.device
         self._parameters = inspect.signature(self.module.forward).parameters.keys()
+        # transformers is renaming this argument, and older releases know only the second name.
+        self._cache_argument = "cache" if "cache" in self._parameters else "past_key_values"
         with torch.inference_mode():
-            self.vocab_size, self.bytes_per_token = self._probe()
+            self.vocab_size, self._cache_bytes = self._probe()
             if packing.pack(self.module):
                 try:
                     self._probe()
                 except LoadError:  # this model reads its layers' weights directly
                     packing.unpack(self.module)
 
-    def _forward(self, **inputs: Any) -> torch.Tensor:
+    def _forward(self, cache: Any, **inputs: Any) -> torch.Tensor:
+        inputs[self._cache_argument] = cache
         for optional in ("position_ids", "logits_to_keep"):
             if optional not in self._parameters:
                 inputs.pop(optional, None)
@@ -126,8 +113,8 @@ class Model:
         else:
             inputs = {"input_ids": torch.tensor([part], device=self.device)}
         logits = self._forward(
+            cache,
             **inputs,
-            past_key_values=cache,
             attention_mask=torch.ones(1, done + len(part), dtype=torch.long, device=self.device),
             position_ids=torch.arange(done, done + len(part), device=self.device)[None],
             logits_to_keep=0 if all_logits else 1,
@@ -138,23 +125,28 @@ class Model:
         """Add each row's last sampled token, which is not in the cache yet."""
         mask, positions = batch.prepare(self.device)
         logits = self._forward(
+            batch.cache,
             input_ids=torch.tensor(tokens, device=self.device)[:, None],
-            past_key_values=batch.cache,
             attention_mask=mask.long(),
             position_ids=positions,
         )
         batch.advance()
         return logits[:, -1].float()
 
-    def _probe(self) -> tuple[int, int]:
-        """Decode a padded row and compare it with the same row alone, to catch the unforeseen."""
+    def _probe(self) -> tuple[int, Counter[torch.device]]:
+        """Decode a padded row and compare it with the same row alone, to catch the unforeseen.
+
+        Return the vocabulary's size, and the bytes of cache that a token takes on each device.
+        """
         name, batch = self.config.model_type, BatchCache()
         try:
             for prompt in ([5, 6, 7, 8, 9, 10, 11][: self.context_length - 1], [12, 13]):
                 cache = transformers.DynamicCache()
                 self.read(prompt, cache, False)
                 batch.join(cache)
-            size = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers) // 2
+            size: Counter[torch.device] = Counter()
+            for layer in cache.layers:  # it holds the second prompt's two tokens
+                size[layer.keys.device] += (layer.keys.nbytes + layer.values.nbytes) // 2
             batched = self.decode([14, 14], batch)[1]
             alone = self.module(torch.tensor([[12, 13, 14]], device=self.device)).logits[0, -1]
         except Exception as error:
@@ -166,10 +158,11 @@ class Model:
             raise LoadError(f"{name} gives other results in a padded batch; {_USE_VLLM}")
         return len(batched), size
 
+    def check_devices(self) -> None:
+        """Raise if a CUDA fault has spoilt a device's context, which lasts until the process ends."""
+        for device in self._cache_bytes:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+
     def token_budget(self) -> int:
-        """Return how many cached tokens fit in a safe share of the free memory."""
-        if self.device.type == "cuda":
-            room = torch.cuda.mem_get_info(self.device)[0] // 2
-        else:
-            room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 5
-        return max(room // self.bytes_per_token, self.context_length)
+        return max(placement.cached_tokens_that_fit(self._cache_bytes), self.context_length)

@@ -36,11 +36,10 @@ class Sampler:
         self,
         request: Request,
         eos_ids: Collection[int],
-        bad_words: list[list[int]],
         matcher: Matcher | None,
     ) -> None:
         self._request, self._options = request, request.options
-        self._bad_words, self._matcher = bad_words, matcher
+        self._bad_words, self._matcher = request.bad_word_ids, matcher
         self._generator: torch.Generator | None = None
         self.generated: list[int] = []
         stops = set(self._options.get("stop_token_ids", ()))

@@ -6,22 +6,15 @@ import os
 import re
 from typing import Any, NoReturn
 
-import vllm
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from slotwise.core.errors import LoadError
 from slotwise.core.logs import log
 from slotwise.engines.base import parallel_degree
+from slotwise.engines.vllm import compat, lora
 from slotwise.settings.findings import masked
 from slotwise.settings.model import Settings
-
-_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only values of max_lora_rank that it takes
-# With prompt embeddings in a batch, vLLM embeds only some of its tokens but keeps the adapter
-# indices of all. A LoRA wrapper on the embedding layer then kills the engine, so it gets none.
-_ALL_BUT_THE_EMBEDDING = """q_proj k_proj v_proj qkv_proj o_proj gate_proj up_proj gate_up_proj
-    down_proj experts gate lm_head c_attn c_proj c_fc query_key_value dense fc1 fc2 out_proj"""
 
 
 class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
@@ -30,11 +23,6 @@ class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
             r"argument --([\w-]+)\S*", lambda m: f"option.{m[1]}".replace("-", "_"), message
         )
         raise LoadError(f"vLLM refuses {masked('', named)}")
-
-
-def adapter_capacity(settings: Settings) -> int | None:
-    """On a CPU, vLLM gives base rows the adapter in its last slot. So that slot stays empty."""
-    return settings.max_loras if current_platform.is_cpu() else None
 
 
 def _values(settings: Settings) -> dict[str, Any]:
@@ -49,22 +37,6 @@ def _values(settings: Settings) -> dict[str, Any]:
         "served_model_name": json.dumps(settings.served_names),
         "reasoning_parser": settings.reasoning_parser if settings.enable_reasoning else None,
     }
-    if settings.enable_lora:
-        slots = settings.max_loras + (adapter_capacity(settings) is not None)
-        rank = settings.max_lora_rank
-        values.update(
-            enable_lora=True,
-            max_loras=slots,
-            max_cpu_loras=max(slots, settings.max_cpu_loras or 0),
-            max_lora_rank=next((allowed for allowed in _RANKS if allowed >= rank), rank),
-        )
-        if settings.engine_args.get("enable_prompt_embeds", "").lower() == "true":
-            values["lora_target_modules"] = _ALL_BUT_THE_EMBEDDING
-            if "embed" in settings.engine_args.get("lora_target_modules", ""):
-                raise LoadError(
-                    "vLLM cannot apply LoRA to the embedding with option.enable_prompt_embeds; "
-                    "remove it from option.lora_target_modules"
-                )
     if settings.lmcache_config_file:
         file = settings.model_dir / settings.lmcache_config_file
         if not file.is_file():
@@ -74,7 +46,11 @@ def _values(settings: Settings) -> dict[str, Any]:
             log.warning(
                 "option.lmcache_config_file has no effect without option.kv_transfer_config"
             )
-    return {**values, **settings.engine_args}
+    return {
+        **values,
+        **settings.engine_args,
+        **(lora.arguments(settings) if settings.enable_lora else {}),
+    }
 
 
 def _words(action: argparse.Action, value: str) -> list[str]:
@@ -92,7 +68,7 @@ def _words(action: argparse.Action, value: str) -> list[str]:
 
 def _shard_adapters_if_needed(arguments: Any, settings: Settings) -> None:
     """These releases gather an adapter's ranks from every device even when each holds them all."""
-    faulty = vllm.__version_tuple__[:2] in ((0, 23), (0, 24))
+    faulty = compat.version() in ((0, 23), (0, 24))
     if not (faulty and arguments.enable_lora and arguments.tensor_parallel_size > 1):
         return
     if "fully_sharded_loras" in settings.engine_args and not arguments.fully_sharded_loras:

@@ -18,6 +18,7 @@ from slotwise.core.chat import NO_TEMPLATE
 from slotwise.core.errors import LoadError, RequestError, UnrenderableError
 from slotwise.core.types import Chat, Guide, Json, Parsed, RenderedChat, ToolCall
 from slotwise.engines.base import accepted
+from slotwise.engines.vllm import compat
 from slotwise.settings.model import Settings
 
 _GUIDE_KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
@@ -121,7 +122,7 @@ class ChatRenderer:
     def __call__(self, chat: Chat, guide: Guide | None) -> RenderedChat:
         self._check(chat)
         try:
-            return self._render(self._request(chat, guide), guide)
+            return self._render(self._request(chat, guide), guide, chat.template or self._template)
         except ValidationError as error:
             first = error.errors()[0]  # without its input, which is the prompt
             where = ".".join(str(part) for part in first["loc"][:3])
@@ -131,7 +132,7 @@ class ChatRenderer:
                 raise RequestError(NO_TEMPLATE, param="messages") from None
             raise UnrenderableError(error) from None
 
-    def _render(self, request: Any, guide: Guide | None) -> RenderedChat:
+    def _render(self, request: Any, guide: Guide | None, template: str | None) -> RenderedChat:
         tokenizer = self._renderer.tokenizer
         if mistral := is_mistral_tokenizer(tokenizer):
             from vllm.tokenizers import mistral as rules
@@ -141,7 +142,7 @@ class ChatRenderer:
             rules.validate_request_params(request)
         tools = [tool.model_dump() for tool in request.tools] if request.tools else None
         content_format = self._settings.chat_template_content_format
-        params = request.build_chat_params(self._template, content_format).with_defaults(
+        params = request.build_chat_params(template, content_format).with_defaults(
             {"tools": tools, "tokenize": mistral or self._model_config.enable_prompt_embeds}
         )
         # Admission applies the length limit and any truncation, as for every other prompt.
@@ -151,18 +152,21 @@ class ChatRenderer:
         with self._lock:
             _, (prompt,) = self._renderer.render_chat([request.messages], params, unlimited)
         rendered = RenderedChat(list(prompt["prompt_token_ids"]), guide)
-        if self._parser_class and (tools or self._parser_class.reasoning_parser_cls):
+        always = getattr(self._parser_class, "always_adjust_request", False) is True
+        if self._parser_class and (tools or always or self._parser_class.reasoning_parser_cls):
             self._add_parser(rendered, request, params.chat_template_kwargs)
         return rendered
 
     def _add_parser(self, rendered: RenderedChat, request: Any, variables: Json) -> None:
         def new_parser() -> Any:
-            return self._parser_class(
+            parser = self._parser_class(
                 self._renderer.tokenizer,
                 request.tools,
                 model_config=self._model_config,
                 chat_template_kwargs=variables,
             )
+            compat.give_prompt_to_parser(parser, rendered.token_ids)
+            return parser
 
         parser = new_parser()
         before = request.structured_outputs
@@ -174,7 +178,7 @@ class ChatRenderer:
             rendered.guide = Guide(kind, value, "tools")
         rendered.keep_special_tokens = not request.skip_special_tokens
         rendered.new_parser = lambda: _Parser(new_parser, request, rendered.token_ids)
-        if getattr(request, "_grammar_from_parser", False):
+        if compat.parser_wrote_the_grammar(request):
             rendered.hints["reasoning_ended"] = True
         elif self._parser_class.reasoning_parser_cls:
             # A constraint on the answer must wait until the model has finished reasoning.

@@ -2,35 +2,31 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 from typing import Any
 
+import vllm
 from vllm import envs
-from vllm.lora.peft_helper import PEFTHelper
-from vllm.lora.request import LoRARequest
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine import exceptions
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from slotwise.core.adapters.files import read_config, tensor_names
 from slotwise.core.errors import EngineDeadError, LoadError, RequestError, describe
+from slotwise.core.logs import log
 from slotwise.core.types import Adapter, EngineInfo, Request, Sink
 from slotwise.engines.base import accepted, end_tokens, to_torch
-from slotwise.engines.vllm import arguments, chat, sampling
+from slotwise.engines.vllm import arguments, chat, compat, lora, sampling
 from slotwise.engines.vllm.outputs import Reader
 from slotwise.settings.model import Settings
 
 _DEAD = "vLLM's engine process has died"
-_PACKED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _MOST_LOGPROBS = 1024  # where vLLM is told to allow any number
 
 
-def _lora(adapter: Adapter) -> Any:
-    return LoRARequest(adapter.engine_name, adapter.engine_id, str(adapter.path))
-
-
 class VllmEngine:
-    def __init__(self, settings: Settings, llm: Any) -> None:
-        self.llm = llm
+    def __init__(self, settings: Settings, llm: Any, no_prompt_logprobs: str | None) -> None:
+        self.llm, self._stall_timeout = llm, settings.stall_timeout
         config, tokenizer = llm.model_config, llm.renderer.tokenizer
         if tokenizer is None:
             raise LoadError("option.skip_tokenizer_init is refused: replies are made of text")
@@ -38,8 +34,10 @@ class VllmEngine:
             raise LoadError("this model does not generate text, and embeddings are not supported")
         own = config.try_get_generation_config()
         defaults = dict(config.get_diff_sampling_param())
-        defaults.update(max_new_tokens=defaults.pop("max_tokens", None))
-        options, refusals = sampling.honoured(llm.vllm_config)
+        defaults.update(
+            max_new_tokens=defaults.pop("max_tokens", None), do_sample=own.get("do_sample")
+        )
+        options, refusals = sampling.honoured(llm.vllm_config, no_prompt_logprobs)
         self.info = EngineInfo(
             name="vllm",
             tokenizer=tokenizer,
@@ -49,11 +47,14 @@ class VllmEngine:
             eos_ids=end_tokens(tokenizer, own),
             options=options,
             refusals=refusals,
-            generation_config={**defaults, "do_sample": own.get("do_sample")},
+            generation_config={**({} if config.generation_config == "vllm" else own), **defaults},
             model_config=config.hf_config.to_dict(),
             max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else _MOST_LOGPROBS,
-            adapter_capacity=arguments.adapter_capacity(settings),
-            vet_adapter=self._vet,
+            adapter_capacity=lora.adapter_capacity(settings),
+            limits=compat.limits(llm.vllm_config),
+            layers=lora.LoadedLayers(settings, llm) if lora.has_extension(llm) else None,
+            spell_bad_words=sampling.BadWordSpeller(tokenizer),
+            vet_adapter=functools.partial(lora.check_config, llm),
             render_chat=chat.ChatRenderer(settings, llm.renderer, config),
             response_object=chat.response_object,
         )
@@ -81,13 +82,13 @@ class VllmEngine:
         return RequestError(f"vLLM failed: {describe(error)}", getattr(error, "http_status", 500))
 
     async def generate(self, request: Request, sink: Sink) -> None:
-        reader, add = Reader(request, sink), self.llm.add_request
+        reader, add = Reader(request, sink, self.info.eos_ids), self.llm.add_request
         try:
             collector = await add(
                 request.key,
                 await self._prompt(request),
                 sampling.sampling_params(request),
-                lora_request=_lora(request.adapter) if request.adapter else None,
+                lora_request=lora.lora_request(request.adapter) if request.adapter else None,
                 priority=request.priority,
                 trace_headers=request.trace_headers,
                 **(request.hints and accepted(add, **request.hints)),
@@ -100,26 +101,9 @@ class VllmEngine:
                 with contextlib.suppress(Exception):  # a dead engine cannot be told to abort
                     await self.llm.abort(request.key)
 
-    def _vet(self, adapter: Adapter) -> None:
-        lora_config = self.llm.vllm_config.lora_config
-        PEFTHelper.from_local_dir(str(adapter.path), None).validate_legal(lora_config)
-        # Older releases drop these without a word, and then compute another adapter.
-        config = read_config(adapter.path)
-        for name in ("rank_pattern", "alpha_pattern"):
-            if config.get(name) and name not in PEFTHelper.__dataclass_fields__:
-                raise ValueError(f"this vLLM ignores its {name}")
-        if targets := lora_config.target_modules:
-            served = {*targets, *(part for one in targets for part in _PACKED.get(one, ()))}
-            for key in tensor_names(adapter.path):
-                if served.isdisjoint(key.split(".")):
-                    raise ValueError(
-                        f"vLLM would leave out its {key}: see option.lora_target_modules, which "
-                        "option.enable_prompt_embeds also limits"
-                    )
-
     async def load_adapter(self, adapter: Adapter) -> None:
         try:
-            await self.llm.add_lora(_lora(adapter))
+            await self.llm.add_lora(lora.lora_request(adapter))
         except Exception:
             await self.check_health()
             await self.llm.remove_lora(adapter.engine_id)  # a failed one stays listed otherwise
@@ -132,6 +116,18 @@ class VllmEngine:
         if self.llm.errored:
             raise EngineDeadError(_DEAD)
 
+    async def is_working(self) -> bool:
+        """vLLM returns nothing during a chunked prefill or while it compiles a kernel or grammar.
+
+        Its core answers a call between two steps, and one step may take as long as vLLM allows.
+        """
+        seconds = max(envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS - self._stall_timeout, 10)
+        try:
+            await asyncio.wait_for(self.llm.is_sleeping(), seconds)
+        except Exception:
+            return False
+        return True
+
     async def close(self) -> None:
         self.llm.shutdown()
 
@@ -139,17 +135,27 @@ class VllmEngine:
 async def load(settings: Settings) -> VllmEngine:
     # A fork would copy this process's threads and sockets, DJL's among them.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    compat.warn_if_untried()
     args = arguments.engine_arguments(settings)
     one_host = args.distributed_executor_backend != "ray" and getattr(args, "nnodes", 1) == 1
     if one_host and args.data_parallel_size == 1 and not args.kv_transfer_config:
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     try:
-        llm = AsyncLLM.from_engine_args(args)
+        # This context chooses the same batch sizes for each kind of GPU as `vllm serve` gets.
+        llm = AsyncLLM.from_engine_args(args, usage_context=UsageContext.OPENAI_API_SERVER)
     except Exception as error:
         raise LoadError(f"vLLM did not start: {describe(error)}") from error
     try:
         envs.enable_envs_cache()  # as its own processes do; else it reads a variable every token
-        return VllmEngine(settings, llm)
+        refusal = await lora.prompt_logprobs_refusal(llm) if settings.enable_lora else None
+        log.info(
+            "vLLM %s: model runner %s; adapters are checked against the %s; prompt logprobs are %s",
+            vllm.__version__,
+            "V2" if compat.uses_gpu_runner(llm.vllm_config) else "V1",
+            "loaded model" if lora.has_extension(llm) else "checkpoint",
+            "refused" if refusal else "served",
+        )
+        return VllmEngine(settings, llm, refusal)
     except BaseException:
         llm.shutdown()
         raise

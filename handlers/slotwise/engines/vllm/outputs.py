@@ -4,6 +4,7 @@ from typing import Any
 
 from slotwise.core.errors import RequestError
 from slotwise.core.types import Request, Sink, Step, Top
+from slotwise.engines.vllm import compat
 
 
 def _top(position: dict[int, Any], count: int | None) -> Top:
@@ -22,6 +23,35 @@ def _add_first_facts(step: Step, output: Any) -> None:
         ]
 
 
+class _Bans:
+    """Notices a step at which the options left no token. vLLM then returns a banned one."""
+
+    def __init__(self, request: Request, eos_ids: frozenset[int]) -> None:
+        self._allowed = set(request.options.get("allowed_token_ids") or ())
+        self._bad_words = request.bad_word_ids
+        # vLLM lets a finished constraint end the sequence before min_tokens.
+        self._min_tokens = 0 if request.guide else request.options.get("min_tokens", 0)
+        self._ends = {*eos_ids, *request.options.get("stop_token_ids", ())}
+        self._generated: list[int] = []
+
+    @staticmethod
+    def may_leave_nothing(request: Request) -> bool:
+        return "allowed_token_ids" in request.options or bool(
+            request.guide and request.bad_word_ids
+        )
+
+    def check(self, tokens: list[int]) -> None:
+        generated = self._generated
+        for token in tokens:
+            generated.append(token)
+            if (
+                (self._allowed and token not in self._allowed)
+                or (token in self._ends and len(generated) <= self._min_tokens)
+                or any(generated[-len(word) :] == word for word in self._bad_words)
+            ):
+                raise RequestError("the request's options together leave no token to choose")
+
+
 class _EnoughError(Exception):
     """Wakes the reader when the sink wants no more."""
 
@@ -33,8 +63,9 @@ class Reader:
     vLLM should stop calling it, every output still arrives through `get`.
     """
 
-    def __init__(self, request: Request, sink: Sink) -> None:
+    def __init__(self, request: Request, sink: Sink, eos_ids: frozenset[int]) -> None:
         self._request, self._sink = request, sink
+        self._bans = _Bans(request, eos_ids) if _Bans.may_leave_nothing(request) else None
         self._chosen = "logprob_token_ids" in request.options
         self._rivals = None if self._chosen else request.logprobs
         self.begun = False
@@ -58,15 +89,17 @@ class Reader:
 
         try:
             while not self._take(await collector.get()):
-                collector.put = put
+                compat.redirect_collector(collector, put)
         except _EnoughError:
             pass
         finally:
-            vars(collector).pop("put", None)
+            compat.restore_collector(collector)
 
     def _take(self, output: Any) -> bool:
         one = output.outputs[0]
         tokens = one.token_ids
+        if self._bans:
+            self._bans.check(tokens)
         step = Step(tokens, None, None, one.finish_reason)
         if scores := one.logprobs:
             step.logprobs = [at[t].logprob for at, t in zip(scores, tokens, strict=True)]

@@ -1,5 +1,7 @@
 """Maps requests to vLLM's SamplingParams, whose fields are read from the installed version."""
 
+import copy
+import threading
 import typing
 from typing import Any
 
@@ -14,13 +16,17 @@ _NOT_RETURNED = "its result has no place in any reply"
 _UNRETURNED = ("prompt_logprob_token_ids", "prompt_logprob_start", "routed_experts_prompt_start")
 
 
-def honoured(config: Any) -> tuple[dict[str, Check | None], dict[str, str]]:
+def honoured(
+    config: Any, no_prompt_logprobs: str | None
+) -> tuple[dict[str, Check | None], dict[str, str]]:
     """Return the options that work on this engine, and the reasons for those that would not."""
     refusals = dict.fromkeys(_UNRETURNED, _NOT_RETURNED)
     if config.scheduler_config.policy != "priority":
         refusals["priority"] = "vLLM ignores it without option.scheduling_policy=priority"
     if not config.model_config.enable_prompt_embeds:
         refusals["prompt_embeds"] = "vLLM needs option.enable_prompt_embeds=true"
+    if no_prompt_logprobs:
+        refusals["prompt_logprobs"] = no_prompt_logprobs
     if config.speculative_config:
         why = "vLLM does not apply it together with option.speculative_config"
         refusals.update(min_p=why, logit_bias=why)
@@ -32,6 +38,23 @@ def honoured(config: Any) -> tuple[dict[str, Check | None], dict[str, str]]:
         if not (name.startswith("_") or name in CORE_NAMES or name in FEATURES or name in refusals):
             options[name] = from_annotation(hints[name])
     return {name: check for name, check in options.items() if name not in refusals}, refusals
+
+
+class BadWordSpeller:
+    """Tokenises bad words as vLLM will, so that admission counts what reaches its tables."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        # Admission runs on threads, and a tokenizer cannot be used by two at once.
+        self._tokenizer, self._lock = copy.deepcopy(tokenizer), threading.Lock()
+
+    def __call__(self, words: list[str]) -> list[list[int]]:
+        try:
+            params = SamplingParams(bad_words=words)
+            with self._lock:
+                params.update_from_tokenizer(self._tokenizer)
+        except Exception as error:  # the class of its validation error differs between releases
+            raise RequestError(f"vLLM refuses bad_words: {error}", param="bad_words") from None
+        return list(params.bad_words_token_ids)
 
 
 def sampling_params(request: Request) -> Any:

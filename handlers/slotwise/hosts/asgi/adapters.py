@@ -21,7 +21,8 @@ _MOST_BODY = 1 << 16
 
 def _describe(entry: Registration) -> Json:
     about = {"name": entry.name, "src": entry.src, "preload": entry.preload, "pin": entry.pin}
-    return {**about, "error": entry.failure} if entry.failure else about
+    notes = {"error": entry.failure, "warning": entry.warning}
+    return {**about, **{key: text for key, text in notes.items() if text}}
 
 
 async def _fields(request: Request) -> Json:
@@ -76,7 +77,10 @@ class AdapterRoutes:
         if "src" in fields:
             fields["src"] = self._inside_roots(string("src", fields["src"]))
         change = change_adapter(self._registry, action, name, fields, roots=self._roots)
-        return JSONResponse({"status": await asyncio.shield(change)})
+        reply = {"status": await asyncio.shield(change)}
+        if (entry := self._registry.entries.get(name)) and entry.warning:
+            reply["warning"] = entry.warning
+        return JSONResponse(reply)
 
     async def _register(self, request: Request) -> Response:
         fields = await _fields(request)

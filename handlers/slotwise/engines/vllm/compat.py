@@ -1,0 +1,93 @@
+"""Everything in the serving process that depends on vLLM's private names or on its release.
+
+`worker.py` is the part that runs inside vLLM's worker processes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import vllm
+from vllm import envs
+from vllm.config.lora import LoRAConfig
+
+from slotwise.core.logs import log
+from slotwise.core.types import EngineLimits
+
+NEWEST_TRIED = (0, 35)
+WORKER_EXTENSION = "slotwise.engines.vllm.worker.Extension"
+USERS_EXTENSION_VARIABLE = "SLOTWISE_VLLM_WORKER_EXTENSION"
+
+# From 0.35, LoRA on the embedding and lm_head is opt-in, and vLLM then refuses prompt logprobs.
+EMBEDDING_LORA_IS_OPT_IN = hasattr(LoRAConfig, "validate_prompt_logprobs")
+
+
+def version() -> tuple[int, ...]:
+    return tuple(vllm.__version_tuple__[:2])
+
+
+def warn_if_untried() -> None:
+    if version() > NEWEST_TRIED:
+        log.warning(
+            "vLLM %s is newer than any that Slotwise was tested with (%d.%d); "
+            "run make test-gpu before you rely on it",
+            vllm.__version__,
+            *NEWEST_TRIED,
+        )
+
+
+def uses_gpu_runner(config: Any) -> bool:
+    """Whether the workers run model runner V2, which is the only one from 0.34."""
+    return bool(getattr(config, "use_v2_model_runner", True))
+
+
+def _highest_temperature() -> float:
+    try:
+        vllm.SamplingParams(temperature=3)
+    except Exception:  # the class of its validation error differs between releases
+        return 2
+    return EngineLimits().temperature
+
+
+def limits(config: Any) -> EngineLimits:
+    """Runner V2 samples from fixed tables, and a request that overflows one kills the engine."""
+    temperature = _highest_temperature()
+    head = "it changes lm_head, and vLLM cannot score a prompt through that"
+    items = {"logprob_token_ids": getattr(vllm.sampling_params, "MAX_LOGPROB_TOKEN_IDS", 128)}
+    if not uses_gpu_runner(config):
+        return EngineLimits(temperature, items, head_adapter_prompt_logprobs=head)
+    from vllm.v1.worker.gpu.sample import bad_words, logit_bias
+
+    # The bad-word tables were constants before they became environment variables.
+    words = getattr(bad_words, "MAX_NUM_BAD_WORDS", None) or envs.VLLM_MAX_NUM_BAD_WORDS
+    tokens = getattr(bad_words, "MAX_BAD_WORDS_TOTAL_TOKENS", None)
+    items["allowed_token_ids"] = logit_bias.MAX_NUM_ALLOWED_TOKEN_IDS
+    items["logit_bias"] = logit_bias.MAX_NUM_LOGIT_BIAS_TOKENS
+    return EngineLimits(
+        temperature,
+        items,
+        bad_words=words,
+        bad_word_tokens=tokens or envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS,
+        held_back_stop_tokens=logit_bias.MAX_NUM_STOP_TOKEN_IDS,
+        head_adapter_prompt_logprobs=head,
+    )
+
+
+def redirect_collector(collector: Any, put: Callable[[Any], None]) -> None:
+    """A monkeypatch: vLLM calls `put` with each output, where it would queue it and wake a task."""
+    collector.put = put
+
+
+def restore_collector(collector: Any) -> None:
+    vars(collector).pop("put", None)
+
+
+def give_prompt_to_parser(parser: Any, token_ids: list[int]) -> None:
+    """From 0.33 this is how a parser learns that the prompt has already closed the reasoning."""
+    if hasattr(parser, "set_prompt_token_ids"):
+        parser.set_prompt_token_ids(token_ids)
+
+
+def parser_wrote_the_grammar(request: Any) -> bool:
+    """Such a grammar covers the reasoning too, so it must not wait for the reasoning to end."""
+    names = ("_grammar_from_parser", "_grammar_from_tool_parser")  # the second before 0.26
+    return any(getattr(request, name, False) for name in names)

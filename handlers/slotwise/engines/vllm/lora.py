@@ -1,0 +1,148 @@
+"""LoRA on vLLM: its arguments, and which of an adapter's layers the loaded model would apply."""
+
+import asyncio
+import contextlib
+import functools
+import os
+from collections.abc import Collection
+from typing import Any
+
+from vllm.lora.peft_helper import PEFTHelper
+from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
+
+from slotwise.core.adapters.checkpoint import Checkpoint, is_embedding, is_head
+from slotwise.core.adapters.files import BadAdapterError, find_adapters, lora_layers, read_config
+from slotwise.core.errors import LoadError
+from slotwise.core.tensors import Tensor
+from slotwise.core.types import Adapter, Json, LayerSize
+from slotwise.engines.base import accepted
+from slotwise.engines.vllm import compat
+from slotwise.settings.model import Settings
+
+_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only values of max_lora_rank that it takes
+# With prompt embeddings in a batch, vLLM embeds only some of its tokens but keeps the adapter
+# indices of all. A LoRA wrapper on the embedding layer then kills the engine, so it gets none.
+_LINEAR_LAYERS = """q_proj k_proj v_proj qkv_proj o_proj gate_proj up_proj gate_up_proj down_proj
+    experts gate c_attn c_proj c_fc query_key_value dense fc1 fc2 out_proj"""
+_EMBEDDING_OPTION = "enable_lora_embedding_modules"
+
+
+def adapter_capacity(settings: Settings) -> int | None:
+    """On a CPU, vLLM gives base rows the adapter in its last slot. So that slot stays empty."""
+    return settings.max_loras if current_platform.is_cpu() else None
+
+
+def _wants_embedding_layers(settings: Settings) -> bool:
+    """Where they are opt-in, an adapter in the model directory that needs them turns them on."""
+    if not compat.EMBEDDING_LORA_IS_OPT_IN:
+        return True
+    if _EMBEDDING_OPTION in settings.engine_args:
+        return settings.engine_flag(_EMBEDDING_OPTION)
+    for folder in find_adapters(settings.model_dir):
+        with contextlib.suppress(BadAdapterError, OSError):  # registration gives the reason
+            if any(is_head(layer) or is_embedding(layer) for layer in lora_layers(folder)):
+                return True
+    return False
+
+
+def arguments(settings: Settings) -> Json:
+    """Return the engine arguments that turn LoRA on. They include the operator's extension."""
+    slots = settings.max_loras + (adapter_capacity(settings) is not None)
+    rank, embedding_layers = settings.max_lora_rank, _wants_embedding_layers(settings)
+    values: Json = {
+        "enable_lora": True,
+        "max_loras": slots,
+        "max_cpu_loras": max(slots, settings.max_cpu_loras or 0),
+        "max_lora_rank": next((allowed for allowed in _RANKS if allowed >= rank), rank),
+    }
+    if compat.EMBEDDING_LORA_IS_OPT_IN:
+        values[_EMBEDDING_OPTION] = embedding_layers
+    if settings.engine_flag("enable_prompt_embeds"):
+        targets = settings.engine_args.get("lora_target_modules")
+        if targets and "embed" in targets:
+            raise LoadError(
+                "vLLM cannot apply LoRA to the embedding with option.enable_prompt_embeds; "
+                "remove it from option.lora_target_modules"
+            )
+        usual = f"{_LINEAR_LAYERS} lm_head" if embedding_layers else _LINEAR_LAYERS
+        values["lora_target_modules"] = targets or usual
+    # Ray's other machines may not have Slotwise, so they could not import the extension.
+    if settings.engine_args.get("distributed_executor_backend") != "ray":
+        values["worker_extension_cls"] = compat.WORKER_EXTENSION
+        users = settings.engine_args.get("worker_extension_cls", "")
+        os.environ[compat.USERS_EXTENSION_VARIABLE] = users
+    return values
+
+
+def lora_request(adapter: Adapter) -> Any:
+    name, number, path = adapter.engine_name, adapter.engine_id, str(adapter.path)
+    if any(layer.endswith(".experts") for layer in adapter.layers):
+        return LoRARequest(name, number, path, **accepted(LoRARequest, is_3d_lora_weight=True))
+    return LoRARequest(name, number, path)
+
+
+def check_config(llm: Any, adapter: Adapter) -> None:
+    PEFTHelper.from_local_dir(str(adapter.path), None).validate_legal(llm.vllm_config.lora_config)
+    # Older releases drop these without a word, and then compute another adapter.
+    config = read_config(adapter.path)
+    for name in ("rank_pattern", "alpha_pattern"):
+        if config.get(name) and name not in PEFTHelper.__dataclass_fields__:
+            raise ValueError(f"this vLLM ignores its {name}")
+
+
+async def prompt_logprobs_refusal(llm: Any) -> str | None:
+    """Make prompt logprobs safe beside lm_head's LoRA, or else say why they are refused."""
+    config = llm.vllm_config.lora_config
+    if config.target_modules is not None:
+        adapts_head = any("lm_head" in name for name in config.target_modules)
+    else:
+        adapts_head = getattr(config, "enable_embedding_modules", True)
+    if not adapts_head:
+        return None
+    if compat.EMBEDDING_LORA_IS_OPT_IN:
+        return f"vLLM refuses it while adapters may change lm_head; see option.{_EMBEDDING_OPTION}"
+    if has_extension(llm) and all(await llm.collective_rpc("slotwise_allow_prompt_logprobs")):
+        return None
+    return "it would crash vLLM's LoRA; leave lm_head out of option.lora_target_modules"
+
+
+def has_extension(llm: Any) -> bool:
+    return bool(llm.vllm_config.parallel_config.worker_extension_cls == compat.WORKER_EXTENSION)
+
+
+class LoadedLayers:
+    """Asks vLLM's workers. Create it on the event loop, and call it from another thread."""
+
+    def __init__(self, settings: Settings, llm: Any) -> None:
+        self._settings, self._llm, self._loop = settings, llm, asyncio.get_running_loop()
+
+    @functools.cached_property
+    def _checkpoint(self) -> Checkpoint | None:
+        return Checkpoint.open(self._settings.model, self._settings.revision)
+
+    def sizes(self, layers: Collection[str]) -> dict[str, LayerSize | None]:
+        call = self._llm.collective_rpc("slotwise_layer_sizes", args=(list(layers),))
+        found: dict[str, LayerSize | None] = {}
+        # Each pipeline stage knows its own layers.
+        for of_worker in asyncio.run_coroutine_threadsafe(call, self._loop).result():
+            found.update({layer: size and LayerSize(*size) for layer, size in of_worker.items()})
+        left_out = [layer for layer in layers if layer not in found]
+        for layer in self._checkpoint.sizes(left_out) if self._checkpoint else ():
+            raise BadAdapterError(f"vLLM would leave out its {layer}{self._advice(layer)}")
+        return found
+
+    def _advice(self, layer: str) -> str:
+        config = self._llm.vllm_config.lora_config
+        if (is_head(layer) or is_embedding(layer)) and not getattr(
+            config, "enable_embedding_modules", True
+        ):
+            return f"; set option.{_EMBEDDING_OPTION}=true"
+        if layer.endswith((".experts", ".experts.base_layer")):
+            return "; its experts are stacked, so set option.enable_mixed_moe_lora_format=true"
+        if config.target_modules:
+            return "; see option.lora_target_modules, which option.enable_prompt_embeds also limits"
+        return ""
+
+    def weight(self, name: str) -> Tensor | None:
+        return self._checkpoint.weight(name) if self._checkpoint else None

@@ -1,0 +1,136 @@
+"""Methods that vLLM mixes into its workers, where the loaded model can be asked and patched.
+
+Like `compat.py`, this depends on vLLM's private names. It is used only when LoRA is on.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from vllm.lora.lora_model import LoRAModel
+from vllm.lora.utils import parse_fine_tuned_lora_name
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from slotwise.engines.vllm.compat import USERS_EXTENSION_VARIABLE
+
+_Size = tuple[int, int] | None
+
+
+def _manager(worker: Any) -> Any:
+    return worker.model_runner.lora_manager._adapter_manager
+
+
+def _vllm_name(model: Any, layer: str) -> str:
+    mapper = getattr(model, "hf_to_vllm_mapper", None)
+    for narrower in ("get_rename_mapper", "get_unstacked_mapper"):
+        if hasattr(mapper, narrower):  # without the rules that pack q, k and v into one name
+            mapper = getattr(mapper, narrower)()
+            break
+    try:
+        return str(parse_fine_tuned_lora_name(f"base_model.model.{layer}.lora_A.weight", mapper)[0])
+    except ValueError:  # the model drops weights of that name
+        return ""
+
+
+def _sizes(wrapper: Any, parts: int, vocab_size: int) -> list[_Size]:
+    """Return the whole size, before any sharding, of each layer that vLLM has packed into one."""
+    layer = getattr(wrapper, "base_layer", None)
+    if type(wrapper).__name__ == "LogitsProcessorWithLoRA":
+        return [(wrapper.hidden_size, vocab_size)]
+    if hasattr(layer, "org_vocab_size"):
+        return [(layer.org_vocab_size, layer.embedding_dim)]
+    if layer is None or not hasattr(layer, "input_size"):
+        return [None] * parts
+    outputs = getattr(layer, "output_sizes", None) or [layer.output_size]
+    if hasattr(layer, "total_num_kv_heads"):  # its sizes count a replicated head on each device
+        key = layer.total_num_kv_heads * layer.head_size
+        value = layer.total_num_kv_heads * getattr(layer, "v_head_size", layer.head_size)
+        outputs = [layer.total_num_heads * layer.head_size, key, value]
+    if parts == 1:
+        return [(layer.input_size, sum(outputs))]
+    if parts != len(outputs):
+        return [None] * parts
+    return [(layer.input_size, size) for size in outputs]
+
+
+def _adaptable_layers(manager: Any) -> dict[str, _Size]:
+    """Return the names under which vLLM looks for LoRA weights."""
+    layers: dict[str, _Size] = {}
+    for name, wrapper in manager.modules.items():
+        parts = manager.packed_modules.get(name, [name])
+        layers.update(zip(parts, _sizes(wrapper, len(parts), manager.vocab_size), strict=True))
+        mixed = getattr(manager, "_enable_mixed_moe_lora_format", False)
+        if name.endswith(".experts") and (mixed or name not in manager.packed_modules):
+            # PEFT saves stacked experts as two pairs, with the first one under base_layer.
+            layers.update({name: None, f"{name}.base_layer": None})
+    return layers
+
+
+def _is_in_media_encoder(manager: Any, name: str) -> bool:
+    """Whether the layer exists, but runs only for images or audio."""
+    if not manager.supports_mm:
+        return False
+    if not name.startswith((*manager.mm_mapping.tower_model, *manager.mm_mapping.connector)):
+        return False
+    parent, _, leaf = name.rpartition(".")
+    packed = [whole for whole, parts in manager.packed_modules_mapping.items() if leaf in parts]
+    modules = dict(manager.model.named_modules())
+    return any(f"{parent}.{candidate}" in modules for candidate in (leaf, *packed))
+
+
+def _without_head_lora(compute: Callable[..., Any], punica: Any) -> Callable[..., Any]:
+    @functools.wraps(compute)
+    def patched(*arguments: Any, **keywords: Any) -> Any:
+        punica.add_lora_logits = lambda logits, *_, **__: logits
+        try:
+            return compute(*arguments, **keywords)
+        finally:
+            del punica.add_lora_logits
+
+    return patched
+
+
+_users = os.environ.get(USERS_EXTENSION_VARIABLE)
+_UsersExtension: Any = resolve_obj_by_qualname(_users) if _users else type("NoExtension", (), {})
+
+
+class Extension(_UsersExtension):  # type: ignore[misc]
+    def slotwise_layer_sizes(self, layers: list[str]) -> dict[str, _Size]:
+        """Return those of PEFT's layer names that this worker would apply."""
+        manager = _manager(self)
+        names = {layer: _vllm_name(manager.model, layer) for layer in layers}
+        # vLLM's own lookup is asked, with each layer's name standing in for its weights.
+        stand_in = LoRAModel(1, 1, {name: layer for layer, name in names.items()})
+        found = {}
+        for name, size in _adaptable_layers(manager).items():
+            if layer := manager._get_lora_layer_weights(stand_in, name):
+                found[layer] = size
+        for layer, name in names.items():
+            if layer not in found and _is_in_media_encoder(manager, name):
+                found[layer] = None
+        return found
+
+    def slotwise_allow_prompt_logprobs(self) -> bool:
+        """A monkeypatch: keep lm_head's LoRA out of prompt logprobs. Say whether they are safe.
+
+        That LoRA is indexed by the rows being sampled. Prompt logprobs pass it other rows, so it
+        would apply a neighbour's adapter, or crash.
+        """
+        runner = self.model_runner
+        heads = [
+            wrapper
+            for wrapper in _manager(self).modules.values()
+            if type(wrapper).__name__ == "LogitsProcessorWithLoRA"
+        ]
+        if not heads:
+            return True
+        for owner, method in (
+            (getattr(runner, "prompt_logprobs_worker", None), "compute_prompt_logprobs"),  # V2
+            (runner, "_get_prompt_logprobs_dict"),  # V1
+        ):
+            if hasattr(owner, method):
+                patched = _without_head_lora(getattr(owner, method), heads[0].punica_wrapper)
+                setattr(owner, method, patched)
+                return True
+        return False

@@ -1,0 +1,51 @@
+"""Lets vLLM's GPU model runner (V2) run on a CPU, with its kernels in Triton's interpreter.
+
+Python imports this file at the start of every process that has this folder on PYTHONPATH, which
+reaches vLLM's own worker processes too. The patches wait until their module is imported, so a
+process that never uses vLLM pays nothing.
+"""
+
+import importlib.abc
+import importlib.util
+import os
+import sys
+import types
+
+os.environ["TRITON_INTERPRET"] = "1"
+os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
+
+
+def _add_cpu_backend(module):
+    """vLLM turns Triton off on a CPU unless Triton lists a back end named cpu."""
+    driver = types.SimpleNamespace(is_active=lambda: False)
+    module.backends["cpu"] = types.SimpleNamespace(driver=driver, compiler=None)
+
+
+def _use_torch_for_top_k(module):
+    """The interpreter cannot run the top-k and top-p kernel."""
+    module.HAS_TRITON = False
+
+
+_PATCHES = {
+    "triton.backends": _add_cpu_backend,
+    "vllm.v1.sample.ops.topk_topp_sampler": _use_torch_for_top_k,
+}
+
+
+class _PatchOnImport(importlib.abc.MetaPathFinder):
+    def find_spec(self, name, path, target=None):
+        patch = _PATCHES.pop(name, None)
+        spec = patch and importlib.util.find_spec(name)
+        if not spec:
+            return None
+        run_module = spec.loader.exec_module
+
+        def run_and_patch(module):
+            run_module(module)
+            patch(module)
+
+        spec.loader.exec_module = run_and_patch
+        return spec
+
+
+sys.meta_path.insert(0, _PatchOnImport())
