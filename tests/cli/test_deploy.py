@@ -133,3 +133,40 @@ def test_a_dry_run_and_any_mistake_change_nothing(run, aws, archive, tmp_path):
     )
     assert "--image, --role" in run("deploy", "s3://bucket/m.tar.gz", "--endpoint", "demo").err
     assert not aws.calls and "Contents" not in boto3.client("s3").list_objects_v2(Bucket="bucket")
+
+
+def start_up(aws):
+    configs = [arguments for name, arguments in aws.calls if name == "create_endpoint_config"]
+    return configs[-1]["ProductionVariants"][0]["ContainerStartupHealthCheckTimeoutInSeconds"]
+
+
+@pytest.mark.parametrize(
+    ("line", "flags", "seconds"),
+    [
+        ("", [], 1200),
+        ("option.model_loading_timeout=300", [], 1200),
+        ("option.model_loading_timeout=2400", ["--env", "MODEL_LOADING_TIMEOUT=3000"], 2400),
+        ("option.model_loading_timeout=7200", [], 3600),
+        ("", ["--env", "OPTION_MODEL_LOADING_TIMEOUT=1800"], 1800),
+        ("", ["--env", "MODEL_LOADING_TIMEOUT=3000"], 3000),
+    ],
+)
+def test_start_up_follows_the_loading_timeout(run, aws, archive, monkeypatch, line, flags, seconds):
+    waits = []
+    monkeypatch.setattr("slotwise.sagemaker.endpoint.wait", lambda *given: waits.append(given[-1]))
+    done = run("deploy", archive(f"engine=Python\n{line}\n"), *NEW, *flags)
+    assert done.code == 0 and start_up(aws) == seconds
+    assert ("SageMaker waits at most 3600 s" in done.out) == ("7200" in line)
+    assert waits == [2400 + seconds]
+
+
+def test_an_update_never_shortens_start_up_unless_extra_does(run, aws, archive, tmp_path):
+    assert run("deploy", archive(), *NEW).code == 0
+    assert run("deploy", archive("option.model_loading_timeout=3000"), *NEW).code == 0
+    assert start_up(aws) == 3000
+    assert run("deploy", archive("option.model_loading_timeout=1500"), *NEW).code == 0
+    assert start_up(aws) == 3000
+    extra = tmp_path / "extra.json"
+    extra.write_text('{"Variant": {"ContainerStartupHealthCheckTimeoutInSeconds": 900}}')
+    done = run("deploy", archive("option.model_loading_timeout=3500"), *NEW, "--extra", extra)
+    assert done.code == 0 and start_up(aws) == 900

@@ -1,10 +1,12 @@
 """`slotwise deploy`."""
 
+import contextlib
 import json
 import tarfile
 import tempfile
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,8 +16,10 @@ from slotwise.cli.package import require_sound
 from slotwise.core.errors import LoadError
 from slotwise.core.types import Json
 from slotwise.sagemaker import archive, aws, endpoint
-from slotwise.settings import sources
+from slotwise.settings import load, sources
 from slotwise.settings.findings import Findings, masked
+
+_SECONDS_BEFORE_START_UP = 2400  # for SageMaker to find instances and fetch the image and model
 
 
 def _read_extra(file: Path | None) -> dict[str, Json]:
@@ -43,9 +47,12 @@ def _read_variables(file: Path | None, pairs: list[str]) -> dict[str, str]:
     return variables
 
 
-def _check(source: Path, variables: dict[str, str]) -> None:
-    if source.is_dir():
-        return require_sound(source, variables)
+@contextlib.contextmanager
+def _settings_folder(source: Path | None) -> Iterator[Path | None]:
+    """Yield a folder with the source's serving.properties, or None if the source is not local."""
+    if source is None or source.is_dir():
+        yield source
+        return
     with tempfile.TemporaryDirectory() as folder:
         try:
             with tarfile.open(source) as packed:
@@ -54,7 +61,21 @@ def _check(source: Path, variables: dict[str, str]) -> None:
                 Path(folder, sources.FILE_NAME).write_bytes(content.read() if content else b"")
         except (tarfile.TarError, StopIteration):
             raise LoadError(f"{source} is not an archive from slotwise package") from None
-        require_sound(Path(folder), variables)
+        yield Path(folder)
+
+
+def _loading_timeout(folder: Path | None, variables: dict[str, str]) -> int:
+    """Return the seconds that DJL allows for loading, or 0 if nothing that is at hand sets them."""
+    entries = load.inspect(folder, None, variables, packaged=True).entries
+    entry = entries.get("option.model_loading_timeout")
+    text = entry.value if entry else variables.get("MODEL_LOADING_TIMEOUT", "")
+    seconds = int(text) if text.isdecimal() else 0
+    if seconds > endpoint.LONGEST_START_UP:
+        typer.echo(
+            f"warning: the model may take {seconds} s to load, "
+            f"but SageMaker waits at most {endpoint.LONGEST_START_UP} s for a container to start"
+        )
+    return seconds
 
 
 def _upload(s3: Any, source: Path, uri: str) -> None:
@@ -110,7 +131,10 @@ def deploy(
     env_file: Annotated[Path | None, _existing_file("NAME=value lines.")] = None,
     extra: Annotated[Path | None, _existing_file("JSON with more fields for the calls.")] = None,
     region: str | None = None,
-    timeout: Annotated[int, typer.Option(help="Seconds to wait for the endpoint.")] = 3600,
+    timeout: Annotated[
+        int | None,
+        typer.Option(help="Seconds to wait for the endpoint. Unset, 3600 or more for a slow load."),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the calls and stop.")] = False,
 ) -> None:
     """Check the settings, upload the model, and create or update a SageMaker endpoint."""
@@ -133,11 +157,10 @@ def deploy(
         else:
             current = endpoint.describe(client, name)
         effective = endpoint.environment(wish, current)
-        if local:
-            _check(local, effective)
-        else:
-            require_sound(None, effective)
-        calls = endpoint.plan(wish, current, stamp)
+        with _settings_folder(local) as folder:
+            require_sound(folder, effective)
+            loading_timeout = _loading_timeout(folder, effective)
+        calls = endpoint.plan(wish, current, stamp, loading_timeout)
         container = calls[0][1]["PrimaryContainer"]
         has_data = "ModelDataUrl" in container or "ModelDataSource" in container
         if has_data and effective.get("HF_MODEL_ID", "/opt/ml/model") != "/opt/ml/model":
@@ -161,5 +184,8 @@ def deploy(
         typer.echo(
             f"Created the model and the endpoint config {config_name}. Waiting for {name} ..."
         )
+        if timeout is None:
+            start_up = calls[1][1]["ProductionVariants"][0].get(endpoint.START_UP, 0)
+            timeout = _SECONDS_BEFORE_START_UP + max(start_up, endpoint.USUAL_START_UP)
         endpoint.wait(client, name, config_name, timeout)
     typer.echo(f'{name} is in service. Try: slotwise invoke {name} "The capital of France is"')

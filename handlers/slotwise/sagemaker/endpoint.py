@@ -11,6 +11,9 @@ from slotwise.sagemaker.environment import VARIABLES
 SECTIONS = ("Model", "Container", "EndpointConfig", "Variant", "Endpoint")
 _BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack")
 _POLL_SECONDS = 15
+START_UP = "ContainerStartupHealthCheckTimeoutInSeconds"
+USUAL_START_UP = 1200  # the LMI image's own limit for loading a model
+LONGEST_START_UP = 3600  # the most that SageMaker accepts
 
 
 @dataclass
@@ -108,8 +111,21 @@ def environment(wish: Wish, current: Current | None) -> dict[str, str]:
     return {name: value for name, value in merged.items() if value}
 
 
-def plan(wish: Wish, current: Current | None, stamp: str) -> list[tuple[str, Json]]:
-    """Return the calls to make, as boto3's method names with their arguments."""
+def _start_up(variant: Json, loading_timeout: int) -> Json:
+    """Give the container as long to start as DJL gives the model to load, but never less time."""
+    wanted = min(loading_timeout, LONGEST_START_UP)
+    if "ServerlessConfig" in variant or wanted <= variant.get(START_UP, USUAL_START_UP):
+        return {}
+    return {START_UP: wanted}
+
+
+def plan(
+    wish: Wish, current: Current | None, stamp: str, loading_timeout: int = 0
+) -> list[tuple[str, Json]]:
+    """Return the calls to make, as boto3's method names with their arguments.
+
+    `loading_timeout` is DJL's limit in seconds, or 0 if the settings do not name one.
+    """
     extra = {section: wish.extra.get(section, {}) for section in SECTIONS}
     old = current or Current()
     name = f"{wish.name[: 62 - len(stamp)].rstrip('-')}-{stamp}"
@@ -125,10 +141,12 @@ def plan(wish: Wish, current: Current | None, stamp: str) -> list[tuple[str, Jso
     defaults = {
         "VariantName": "AllTraffic",
         "InitialInstanceCount": 1,
-        "ContainerStartupHealthCheckTimeoutInSeconds": 1200,  # DJL's own limit for loading
+        START_UP: USUAL_START_UP,
     }
+    kept = old.config.get("ProductionVariants", [defaults])[0]
     variant = _merged(
-        old.config.get("ProductionVariants", [defaults])[0],
+        kept,
+        _start_up(kept, loading_timeout),
         extra["Variant"],
         _given(InstanceType=wish.instance_type, InitialInstanceCount=wish.instance_count),
         {"ModelName": name},
