@@ -1,15 +1,36 @@
 """`slotwise serve`."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
-from slotwise.settings import load
+from slotwise.core.errors import LoadError
+from slotwise.settings import load, parallel
+from slotwise.settings.engine_keys import package_folder
+from slotwise.settings.model import Settings
 
 _EXAMPLE = '{"inputs": "The capital of France is", "parameters": {"max_new_tokens": 8}}'
+
+
+def _run_headless(settings: Settings) -> None:
+    """Run a node after the first, in the surroundings that `app.start` gives the first."""
+    from slotwise.app import NO_CALLS_HOME
+
+    if package_folder("vllm") is None:
+        raise LoadError("option.node_rank needs the package vllm, which is not installed")
+    for name, value in NO_CALLS_HOME.items():
+        os.environ.setdefault(name, value)
+    if settings.hf_token:
+        os.environ["HF_TOKEN"] = settings.hf_token.get_secret_value()
+    sys.path.append(str(settings.model_dir))  # option.logits_processors may name a module there
+
+    from slotwise.engines.vllm.parallel import run_headless
+
+    run_headless(settings)
 
 
 def serve(
@@ -19,12 +40,15 @@ def serve(
         int, typer.Option(envvar="SAGEMAKER_BIND_TO_PORT", min=0, max=65535, help="0 picks one.")
     ] = 8080,
 ) -> None:
-    """Serve a model directory without DJL."""
+    """Serve a model directory without DJL. With option.node_rank above 0, join node 0."""
     from slotwise import app
     from slotwise.core.adapters.store import Store
     from slotwise.hosts.asgi import server
 
     settings = load.for_native_host(model_dir, os.environ)
+    if parallel.layout_of(settings).headless:
+        _run_headless(settings)
+        return
     listener = server.bind(host, port)
     address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     address = f"[{address}]" if ":" in address else address

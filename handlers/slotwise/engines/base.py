@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from slotwise.core.errors import RequestError
+from slotwise.core.logs import log
 from slotwise.core.tensors import Tensor
 from slotwise.core.types import Json, Sink, Step
+from slotwise.settings import parallel
 from slotwise.settings.model import Settings
 
 
@@ -58,11 +60,13 @@ def read_generation_config(settings: Settings) -> Json:
 
 
 def parallel_degree(settings: Settings) -> int:
-    """Return the tensor parallel degree. Unset, it is every GPU."""
+    """Return the tensor parallel degree. Unset, it is every GPU that the other degrees leave."""
     import torch
 
-    every = torch.cuda.device_count() // settings.pipeline_parallel_degree
-    return settings.tensor_parallel_degree or max(every, 1)
+    layout, gpus = parallel.layout_of(settings), torch.cuda.device_count()
+    if idle := parallel.idle_gpus(layout, gpus):
+        log.warning("%s", idle)
+    return layout.tensor_degree(gpus)
 
 
 def to_torch(tensor: Tensor, dtype: Any) -> Any:

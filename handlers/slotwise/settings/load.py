@@ -1,6 +1,7 @@
 """The three ways in which settings are read: by DJL's worker, the native host, and `check`."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from slotwise.core.adapters.checkpoint import Checkpoint
 from slotwise.core.adapters.files import BadAdapterError, find_adapters, weights_file
 from slotwise.core.adapters.vetting import unused_template_warning, vet
 from slotwise.core.errors import LoadError
-from slotwise.settings import mode, sources, traps
+from slotwise.settings import mode, parallel, sources, traps
 from slotwise.settings.findings import Entry, Findings
 from slotwise.settings.model import EngineName, Settings
 from slotwise.settings.resolve import Resolution, first_installed, resolve
@@ -24,6 +25,41 @@ def _accept(resolution: Resolution) -> Settings:
     if errors := resolution.findings.errors:
         raise LoadError("\n".join(map(str, errors)))
     return resolution.settings
+
+
+def _wrote_tensor_degree(resolution: Resolution) -> bool:
+    """Tell a degree that the user chose from one that DJL filled in. Its properties look alike."""
+    if "option.tensor_parallel_size" in resolution.entries:
+        return True
+    written = []
+    file = resolution.settings.model_dir / sources.FILE_NAME
+    if file.is_file():
+        # The LMI image lacks the package that parses this file, and one key needs no more.
+        pattern = r"(?m)^[ \t]*option\.tensor_parallel_degree[ \t=:]+(\S+)"
+        written = re.findall(pattern, file.read_text(encoding="latin-1"))[-1:]
+    for entry in sources.from_environment(os.environ, Findings()):
+        if entry.name == "tensor_parallel_degree":
+            written.append(entry.value)
+    return bool(written) and written[0] != "max"
+
+
+def _fit_to_djls_gpus(resolution: Resolution) -> None:
+    """Share out the GPUs that DJL gave this worker, or say why they are too few."""
+    settings, findings = resolution.settings, resolution.findings
+    layout = parallel.layout_of(settings)
+    if layout.headless:
+        findings.error(resolution.given["node_rank"], traps.HEADLESS)
+    on_cpu = mode.raw(resolution.entries, "option.device_id", "-1") == "-1"
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if settings.engine == "torch" or layout.on_ray or on_cpu or not visible:
+        return
+    if not _wrote_tensor_degree(resolution):
+        # DJL counted every GPU into it, and knows nothing of replicas or of vLLM's spellings.
+        settings.tensor_parallel_degree = None
+    elif "option.tensor_parallel_size" not in resolution.entries and (
+        hidden := parallel.hidden_by_djl(layout, len(visible.split(",")))
+    ):
+        findings.error(None, hidden)
 
 
 def from_djl(properties: Mapping[str, Any], asynchronous: bool) -> Settings:
@@ -45,6 +81,7 @@ def from_djl(properties: Mapping[str, Any], asynchronous: bool) -> Settings:
     settings = resolution.settings
     if "max_rolling_batch_size" not in resolution.given:
         settings.max_rolling_batch_size = 32  # what Java's loop uses when nothing filled it in
+    _fit_to_djls_gpus(resolution)
     ranks = os.environ.get("OMPI_COMM_WORLD_SIZE", "1")
     if ranks != "1":
         edit = traps.MPI_EDIT if settings.engine == "trtllm" else "remove option.mpi_mode"

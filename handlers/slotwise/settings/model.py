@@ -60,7 +60,7 @@ class Options(BaseModel):
         _about("auto", "Also `fp16`, `bf16`, `fp32`. On the torch engine's CPU, `auto` is float32.")
     )
     tensor_parallel_degree: Annotated[_Count | None, BeforeValidator(_degree)] = _about(
-        None, "Unset or `max`, every GPU (divided by the pipeline degree)."
+        None, "Unset or `max`, every GPU, divided by the pipeline degree and `data_parallel_size`."
     )
     pipeline_parallel_degree: _Count = _about(1, "Pipeline stages.")
     max_rolling_batch_size: _Count = _about(

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from slotwise.core.adapters.files import find_adapters
 from slotwise.core.errors import nearest
-from slotwise.settings import keys
+from slotwise.settings import keys, parallel
 from slotwise.settings.engine_keys import PACKAGES, engine_keys, package_folder, type_problem
 from slotwise.settings.findings import Entry, Findings
 from slotwise.settings.mode import Decision
@@ -209,6 +209,26 @@ def _check_together(resolution: Resolution) -> None:
         findings.error(entry, f"{entry} is refused: the torch engine has no pipeline stages")
 
 
+def _check_hosts(resolution: Resolution) -> None:
+    """Find at once what vLLM reports late, or waits on until its rendezvous times out."""
+    settings, given, findings = resolution.settings, resolution.given, resolution.findings
+    layout = parallel.layout_of(settings)
+    rank = given.get("node_rank")
+    if rank and rank.value.isdecimal() and int(rank.value) >= layout.hosts:
+        findings.error(rank, f"{rank} must be below option.nnodes, which is {layout.hosts}")
+    if layout.hosts == 1:
+        return
+    nodes = given["nnodes"]
+    if "master_addr" not in given:
+        findings.warn(nodes, f"{nodes} needs option.master_addr, the address of node 0")
+    if settings.enable_lora:
+        findings.warn(
+            nodes,
+            "every node reads adapters from node 0's TMPDIR; "
+            "make that a folder which all of them mount at the same path",
+        )
+
+
 def resolve(
     entries: Mapping[str, Entry],
     decision: Decision,
@@ -237,4 +257,5 @@ def resolve(
         settings.enable_lora = True
     resolution = Resolution(settings, decision, findings, entries, given)
     _check_together(resolution)
+    _check_hosts(resolution)
     return resolution

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from slotwise.core.errors import nearest
-from slotwise.settings import keys, mode
+from slotwise.settings import keys, mode, parallel
 from slotwise.settings.findings import Entry, Findings
 from slotwise.settings.resolve import Resolution
 
@@ -16,6 +16,10 @@ MPI_EDIT = (
 ADAPTER_RACE = (
     "in rolling mode, DJL loses the running requests when an adapter is registered, updated or "
     "removed during a step; adapters/ is safe, but live changes need async mode or the native host"
+)
+HEADLESS = (
+    "a node with option.node_rank above 0 takes no requests, so DJL cannot run it; "
+    "start it with slotwise serve"
 )
 _BATCH_NAMES = ("auto", "disable", "vllm", "trtllm", "torch", "slotwise")
 
@@ -71,6 +75,39 @@ def _check_mode(entries: Mapping[str, Entry], findings: Findings) -> None:
             )
 
 
+def _check_gpus(resolution: Resolution) -> None:
+    """Compare the GPUs that DJL would give a worker with those that the engine would take."""
+    entries, findings = resolution.entries, resolution.findings
+    layout = parallel.layout_of(resolution.settings)
+    if layout.headless:
+        findings.warn(resolution.given["node_rank"], HEADLESS)
+    for name in parallel.ray_options(resolution.settings):
+        entry = resolution.given[name]
+        findings.warn(entry, f"{entry}: the LMI image has no Ray; add it, or use option.nnodes")
+    if resolution.settings.engine == "torch" or layout.tensor is None or layout.on_ray:
+        return
+    degree = entries.get("option.tensor_parallel_degree")
+    size = entries.get("option.tensor_parallel_size")
+    if degree:
+        granted = layout.tensor
+        if "option.pipeline_parallel_degree" in entries:
+            granted *= layout.pipeline
+        if hidden := parallel.hidden_by_djl(layout, granted):
+            findings.error(degree, hidden)
+        elif layout.hosts > 1 and layout.gpus_needed(granted) < granted:
+            findings.warn(
+                degree,
+                f"DJL looks for all {granted} GPUs on one host; write option.tensor_parallel_size "
+                "and option.pipeline_parallel_size, which it does not read",
+            )
+    elif size and layout.on_one_host and layout.tensor * layout.tensor_groups == 1:
+        findings.warn(
+            size,
+            f"DJL does not read {size}, so it starts one worker and any other GPU stays idle; "
+            "write option.tensor_parallel_degree=1 for a worker on each",
+        )
+
+
 def check_deployment(resolution: Resolution, variables: Mapping[str, str]) -> None:
     """Find what goes wrong only under DJL."""
     settings, decision, findings = resolution.settings, resolution.decision, resolution.findings
@@ -100,6 +137,7 @@ def check_deployment(resolution: Resolution, variables: Mapping[str, str]) -> No
             "forces option.rolling_batch=trtllm under MPI, which Slotwise refuses on several GPUs "
             f"or in async mode; {MPI_EDIT}",
         )
+    _check_gpus(resolution)
     if settings.mode == "rolling":
         if mode.is_true(entries, "option.enable_lora"):
             findings.warn(entries["option.enable_lora"], ADAPTER_RACE)

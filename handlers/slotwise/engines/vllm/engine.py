@@ -16,7 +16,7 @@ from slotwise.core.errors import EngineDeadError, LoadError, RequestError, descr
 from slotwise.core.logs import log
 from slotwise.core.types import Adapter, EngineInfo, Request, Sink
 from slotwise.engines.base import accepted, end_tokens, to_torch
-from slotwise.engines.vllm import arguments, chat, compat, lora, sampling
+from slotwise.engines.vllm import arguments, chat, compat, lora, parallel, sampling
 from slotwise.engines.vllm.outputs import Reader
 from slotwise.settings.model import Settings
 
@@ -137,9 +137,7 @@ async def load(settings: Settings) -> VllmEngine:
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     compat.warn_if_untried()
     args = arguments.engine_arguments(settings)
-    one_host = args.distributed_executor_backend != "ray" and getattr(args, "nnodes", 1) == 1
-    if one_host and args.data_parallel_size == 1 and not args.kv_transfer_config:
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    parallel.prepare(settings, args)
     try:
         # This context chooses the same batch sizes for each kind of GPU as `vllm serve` gets.
         llm = AsyncLLM.from_engine_args(args, usage_context=UsageContext.OPENAI_API_SERVER)
