@@ -10,7 +10,10 @@ from dataclasses import dataclass
 
 import torch
 
+from tensorrt_llm.versions import release
 from tests.support import models
+
+_BLOCK = 32
 
 
 class RequestError(RuntimeError):
@@ -36,7 +39,7 @@ class RequestOutput:
 
     def __init__(self, prompt_token_ids, loop):
         self.request_id, self.prompt_token_ids = next(self._ids), prompt_token_ids
-        self.finished, self.cached_tokens = False, 0
+        self.finished, self.cached_tokens, self.context_logits = False, 0, None
         self.outputs = [
             types.SimpleNamespace(
                 index=0,
@@ -59,6 +62,11 @@ class RequestOutput:
 
     def aborted(self):
         return self._aborted
+
+    async def aresult(self):
+        async for _ in self:
+            pass
+        return self
 
     def __aiter__(self):
         return self
@@ -93,9 +101,15 @@ def _top(logits, count, also=()):
 class Executor:
     """One worker thread that takes the running requests in turn."""
 
-    def __init__(self, model, tokenizer, has_lora, full_sampler, sends_end_token):
+    def __init__(self, model, tokenizer, has_lora, sampler, reuses_blocks):
         self._base, self._tokenizer, self._has_lora = model, tokenizer, has_lora
-        self._full_sampler, self._sends_end_token = full_sampler, sends_end_token
+        self._release, self._sampler = release(), sampler
+        self._cpp = sampler in ("TRTLLMSampler", "tensorrt")
+        self._full_sampler = self._cpp or sampler == "complete"
+        self._sends_end_token = sampler != "tensorrt"
+        self._reuses_blocks, self._blocks = reuses_blocks, set()
+        # The KV cache's size in tokens. A test lowers it, as a small GPU would.
+        self.capacity, self.most_at_once = 1 << 20, 0
         self.end_ids = list(models.load(model).generation_config.eos_token_id)
         self._adapters = {}
         self._shared_generator = torch.Generator().manual_seed(42)
@@ -106,8 +120,50 @@ class Executor:
     def is_shutdown(self):
         return self.doing_shutdown
 
-    def submit(self, result, params, lora):
-        self.active.append((result, self._responses(result, params, lora)))
+    def submit(self, result, params, lora, salt):
+        room = self.capacity - len(result.prompt_token_ids)
+        if params.max_tokens is None:
+            params.max_tokens = room
+        elif self._release > (1, 0):
+            params.max_tokens = min(params.max_tokens, room)
+        reserved = len(result.prompt_token_ids) + params.max_tokens
+        self.active.append((result, self._responses(result, params, lora, salt), reserved))
+
+    def _scheduled(self):
+        """Take requests in order, while the cache can hold each one's prompt and max_tokens."""
+        waiting, jobs, free = list(self.active), [], self.capacity
+        for job in waiting:
+            free -= job[2]
+            if free < 0:
+                break
+            jobs.append(job)
+        assert jobs or not waiting, "no request can be scheduled"
+        self.most_at_once = max(self.most_at_once, len(jobs))
+        return jobs
+
+    def _cached(self, prompt, lora, salt):
+        """Count the prompt's tokens that are in reused blocks, and store its own blocks."""
+        if not self._reuses_blocks:
+            return 0
+        ends = range(_BLOCK, len(prompt), _BLOCK)
+        blocks = {(salt, lora and lora.lora_int_id, *prompt[:end]) for end in ends}
+        hits = len(blocks & self._blocks)
+        self._blocks |= blocks
+        return hits * _BLOCK
+
+    def _set_up(self, params):
+        """Fail as the executor's loop does, which stops the engine."""
+        if self._release == (1, 0) and self._sampler != "tensorrt":
+            bool(params.embedding_bias)  # a tensor of many values has no truth value
+        if self._cpp:
+            assert params.no_repeat_ngram_size != 0, "no_repeat_ngram_size is out of limits"
+            assert params.top_p_decay is None or 0 < params.top_p_decay <= 1
+
+    def _scores(self, logits, count, token):
+        if self._sampler == "TRTLLMSampler":
+            logprob = float(logits.log_softmax(-1)[token])
+            return {token: types.SimpleNamespace(logprob=logprob, rank=1)}
+        return _top(logits, count, [token] if self._full_sampler else [])
 
     def _work(self):
         try:
@@ -115,8 +171,8 @@ class Executor:
                 time.sleep(0.001 if self.active else 0.01)
                 if self.crash:
                     raise RuntimeError("the worker crashed")
-                for job in list(self.active):
-                    result, responses = job
+                for job in self._scheduled():
+                    result, responses, _ = job
                     response = ([], [], [], "cancelled") if result.aborted() else next(responses)
                     if isinstance(response, Exception) or response[3]:
                         self.active.remove(job)
@@ -139,6 +195,7 @@ class Executor:
             scores = logits[seen]
             logits[seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
         unset = params.temperature is None and params.top_p is None and params.top_k is None
+        unset |= self._sampler == "greedy"
         if unset or params.top_k == 1 or params.top_p == 0 or params.temperature == 0:
             return int(logits.argmax())
         if params.top_k:
@@ -154,23 +211,30 @@ class Executor:
         return LLMatcher(tokenizer, grammar_from(kind, value), log_level=0)
 
     @torch.no_grad()
-    def _responses(self, result, params, lora):
+    def _responses(self, result, params, lora, salt):
+        self._set_up(params)
         model, seen, generator = self._model(lora), list(result.prompt_token_ids), None
-        if self._full_sampler and params.seed is not None:  # the default sampler ignores the seed
-            generator = torch.Generator().manual_seed(params.seed)
+        if self._full_sampler:  # the default sampler ignores the seed
+            generator = torch.Generator().manual_seed(params.seed or 0)
         matcher = self._matcher(params.guided_decoding) if params.guided_decoding else None
         if matcher and matcher.is_error():
             yield RequestError(f"the guide is not valid: {matcher.get_error()}")
         ends = [] if params.ignore_eos else [params.end_id, *params.stop_token_ids]
         output, tokens, scores, prompt_scores = model(torch.tensor([seen])), [], [], []
+        result.cached_tokens = cached = self._cached(seen, lora, salt)
+        computed = output.logits[0, cached:]  # there are no logits for reused blocks
+        if params.return_context_logits:
+            result.context_logits = computed
         if params.prompt_logprobs:
-            following = zip(output.logits[0], seen[1:], strict=False)
-            prompt_scores = [_top(at, params.prompt_logprobs, [token]) for at, token in following]
+            for at, token in itertools.zip_longest(computed, seen[cached + 1 :]):
+                own = [token] if self._release >= (1, 3) and token is not None else []
+                prompt_scores.append(_top(at, params.prompt_logprobs, own))
+        counted = 0 if self._full_sampler else len(seen)
         for count in range(1, params.max_tokens + 1):
             raw = output.logits[0, -1]
             logits = raw.clone()
-            if count <= (params.min_tokens or 0):
-                logits[ends] = -torch.inf
+            if counted + count <= (params.min_tokens or 0):
+                logits[ends[:1]] = -torch.inf  # the main end token alone
             if matcher:
                 logits[
                     torch.tensor(list(matcher.compute_logit_bias()[: len(raw)])) == 0
@@ -184,8 +248,8 @@ class Executor:
             )
             if finish != "stop" or kept:
                 tokens.append(token)
-            if params.logprobs:  # the top few only, which may lack the sampled token
-                scores.append(_top(raw, params.logprobs))
+            if params.logprobs:
+                scores.append(self._scores(raw, params.logprobs, token))
             if finish or count % 5 != 2:
                 yield tokens, scores, prompt_scores, finish
                 tokens, scores, prompt_scores = [], [], []

@@ -1,1 +1,1 @@
-"""TensorRT-LLM 1.0 to 1.2, through its LLM class. This engine has not yet run on a GPU."""
+"""TensorRT-LLM 1.0 to 1.3, through its LLM class. It has only run against a test double."""

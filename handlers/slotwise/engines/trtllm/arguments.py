@@ -4,21 +4,17 @@ import json
 from pathlib import Path
 from typing import Any
 
-import tensorrt_llm
 from tensorrt_llm import llmapi
 
 from slotwise.core.errors import LoadError
 from slotwise.core.types import Json
 from slotwise.engines.base import parallel_degree
+from slotwise.engines.trtllm import compat
 from slotwise.settings.engine_keys import KV_CACHE_KEYS, engine_keys
 from slotwise.settings.model import Settings
 
 _BACKENDS = {"pytorch": "pytorch", "tensorrt": "tensorrt", "trt": "tensorrt"}
 _LORA_MODULES = "attn_q attn_k attn_v attn_dense mlp_h_to_4h mlp_gate mlp_4h_to_h"
-
-
-def version() -> tuple[int, ...]:
-    return tuple(int(part) for part in tensorrt_llm.__version__.split(".")[:2])
 
 
 def backend(settings: Settings) -> str:
@@ -27,14 +23,6 @@ def backend(settings: Settings) -> str:
     if named.lower() not in _BACKENDS:
         raise LoadError(f"option.backend={named} is neither pytorch nor tensorrt")
     return _BACKENDS[named.lower()]
-
-
-def llm_class(settings: Settings) -> Any:
-    if backend(settings) == "pytorch":
-        return tensorrt_llm.LLM
-    from tensorrt_llm._tensorrt_engine import LLM
-
-    return LLM
 
 
 def _typed(name: str, text: str) -> Any:
@@ -47,17 +35,13 @@ def _typed(name: str, text: str) -> Any:
 
 
 def _lora_config(settings: Settings, given: Json) -> Any:
-    try:
-        from tensorrt_llm.lora_helper import LoraConfig
-    except ImportError:
-        from tensorrt_llm.lora_manager import LoraConfig
     own = {
         "max_lora_rank": settings.max_lora_rank,
         "max_loras": settings.max_loras,
         "max_cpu_loras": settings.max_cpu_loras or settings.max_loras,
         "lora_target_modules": _LORA_MODULES.split(),
     }
-    return LoraConfig(**{**own, **given})
+    return compat.lora_config_class()(**{**own, **given})
 
 
 def _fold_lmi_keys(values: Json) -> None:
@@ -77,12 +61,21 @@ def _fold_lmi_keys(values: Json) -> None:
         policy = values.pop("batch_scheduler_policy").upper()
         values.setdefault("scheduler_config", {})["capacity_scheduler_policy"] = policy
     if "speculative_config" in values:
-        from tensorrt_llm.llmapi.llm_args import DecodingBaseConfig
-
-        values["speculative_config"] = DecodingBaseConfig.from_dict(values["speculative_config"])
+        values["speculative_config"] = compat.speculative_config(values["speculative_config"])
 
 
-def llm_arguments(settings: Settings) -> Json:
+def speculation(settings: Settings) -> Json | None:
+    """Return option.speculative_config as it was written."""
+    text = settings.engine_args.get("speculative_config")
+    if text is None:
+        return None
+    config = _typed("speculative_config", text)
+    if not isinstance(config, dict):
+        raise LoadError("option.speculative_config must be a JSON object")
+    return config
+
+
+def llm_arguments(settings: Settings, release: tuple[int, int]) -> Json:
     values = {name: _typed(name, text) for name, text in settings.engine_args.items()}
     values.pop("backend", None)  # the class chooses it
     if values.get("skip_tokenizer_init") or values.get("num_postprocess_workers"):
@@ -92,8 +85,7 @@ def llm_arguments(settings: Settings) -> Json:
         )
     _fold_lmi_keys(values)
     on_pytorch = backend(settings) == "pytorch"
-    if on_pytorch and version() < (1, 1):
-        values.setdefault("enable_trtllm_sampler", True)  # the default one of 1.0 is always greedy
+    compat.choose_sampler(release, backend(settings), values)
     build = values.pop("build_config", {})
     if settings.enable_lora:
         # Without lora_config, the base model would answer in every adapter's place.

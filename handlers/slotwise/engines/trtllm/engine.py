@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import json
 import threading
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from slotwise.core.adapters.files import LORA_KEY, tensor_names
 from slotwise.core.errors import EngineDeadError, LoadError, RequestError, describe
 from slotwise.core.types import Adapter, EngineInfo, Json, Ranked, Request, Sink, Step
 from slotwise.engines.base import Inbox, accepted, end_tokens, require_plain_lora
-from slotwise.engines.trtllm import arguments, sampling
+from slotwise.engines.trtllm import arguments, compat, parts, prompt_scores, sampling
 from slotwise.settings.model import Settings
 
 _WATCH_SECONDS = 1.0
@@ -60,26 +62,31 @@ def _score(position: Any, token: int) -> float | None:
     return float(position)
 
 
-def _ranked(position: Any) -> Ranked:
-    return {token: (one.logprob, one.rank) for token, one in position.items()}
+def _context_length(config: Json, values: Json, built: int | None) -> int:
+    length: int = built or values.get("max_seq_len") or config["max_position_embeddings"]
+    cache = values.get("kv_cache_config")
+    # No sequence is longer than the whole KV cache, unless a window drops its oldest tokens.
+    if cache and cache.max_tokens and not cache.max_attention_window:
+        return min(length, int(cache.max_tokens))
+    return length
 
 
 class TrtllmEngine:
-    def __init__(self, settings: Settings, llm: Any, values: Json) -> None:
+    def __init__(self, settings: Settings, llm: Any, values: Json, profile: compat.Profile) -> None:
         self.llm = llm
+        self._profile = profile
+        self._probe = compat.ExecutorProbe(llm)
         self._open: dict[Inbox, asyncio.Task[None]] = {}
         self._failure: str | None = None
-        backend = arguments.backend(settings)
+        self._scoring = asyncio.Lock()  # a prompt's logits are large, so one is held at a time
         config, generation, built = _configs(settings, values)
         tokenizer = getattr(llm.tokenizer, "tokenizer", llm.tokenizer)
-        options, refusals = sampling.honoured(backend, values)
-        self._scores = backend == "pytorch" or bool(values.get("gather_generation_logits"))
-        most = 20 if backend != "pytorch" or arguments.version() >= (1, 2) else 1
+        options, refusals = sampling.honoured(profile, values)
         self._lora_modules = getattr(values.get("lora_config"), "lora_target_modules", None)
         self.info = EngineInfo(
             name="trtllm",
             tokenizer=tokenizer,
-            context_length=built or values.get("max_seq_len") or config["max_position_embeddings"],
+            context_length=_context_length(config, values, built),
             vocab_size=config["vocab_size"],
             hidden_size=config["hidden_size"],
             eos_ids=end_tokens(tokenizer, generation),
@@ -88,45 +95,78 @@ class TrtllmEngine:
             generation_config=generation,
             model_config=config,
             vet_adapter=self._vet,
-            max_logprobs=most if self._scores else 0,
+            max_logprobs=profile.max_logprobs,
         )
+        self._planner = parts.Planner(profile, self.info, compat.longest_prefill(profile, llm))
+        compat.announce(profile, self._probe, values)
         self._watchdog = asyncio.get_running_loop().create_task(self._watch())
 
-    def _submit(self, request: Request) -> Any:
-        """Call it on the loop: a result is bound to the loop that is running when it is made."""
+    @contextlib.contextmanager
+    def _submitted(
+        self, request: Request, prompt: list[int], params: Any, salt: str | None, streaming: bool
+    ) -> Iterator[Any]:
+        """Use it on the loop: a result is bound to the loop that is running when it is made."""
         lora = None
         if adapter := request.adapter:
             if self._lora_modules is None:
                 raise RequestError("the engine has no lora_config, so the base would answer", 500)
             lora = LoRARequest(adapter.engine_name, adapter.engine_id, str(adapter.path))
-        # For TensorRT-LLM, 0 means no scores at all.
-        wanted = request.logprobs is not None and self._scores
-        logprobs = max(request.logprobs or 0, 1) if wanted else None
         generate = self.llm.generate_async
-        return generate(
-            list(request.token_ids),
-            sampling_params=sampling.sampling_params(request, self.info.vocab_size, logprobs),
+        result = generate(
+            list(prompt),
+            sampling_params=params,
             lora_request=lora,
-            streaming=True,
-            **accepted(
-                generate, cache_salt=request.cache_salt, trace_headers=request.trace_headers
-            ),
+            streaming=streaming,
+            **accepted(generate, cache_salt=salt, trace_headers=request.trace_headers),
         )
+        try:
+            yield result
+        finally:
+            if not result.finished:  # it keeps generating for a caller that merely stops reading
+                with contextlib.suppress(Exception):
+                    result.abort()
 
-    def _step(self, request: Request, output: Any, sent: int) -> Step:
-        """Copy what is new. The object is the same each time, and its diffs can be stale."""
+    async def _score_prompt(self, request: Request, alternatives: int) -> list[Ranked | None]:
+        """Prefill the prompt in a request of its own, so that its logits are sent only once."""
+        prompt, vocab_size = request.token_ids, self.info.vocab_size
+        prompt_scores.check_size(len(prompt), vocab_size)
+        # Cached tokens get no logits, and a salt that no other request has matches no cache block.
+        salt = uuid.uuid4().hex
+        async with self._scoring:
+            params = sampling.prefill_params()
+            with self._submitted(request, prompt, params, salt, streaming=False) as result:
+                await result.aresult()
+            if error := compat.request_error(result):
+                raise ValueError(error)
+            return await asyncio.to_thread(
+                prompt_scores.from_logits, result.context_logits, prompt, vocab_size, alternatives
+            )
+
+    def _step(self, request: Request, output: Any, sent: int, done: int) -> Step:
+        """Copy what is new. The object is the same each time, and its diffs can be stale.
+
+        `sent` tokens of this part have been passed on, and `done` of the whole sequence.
+        """
         tokens, finish = list(output.token_ids[sent:]), output.finish_reason
-        ends = set(request.options.get("stop_token_ids", ()))
-        if not request.options.get("ignore_eos"):
-            ends |= self.info.eos_ids
+        if finish in ("cancelled", "timeout"):
+            raise RequestError(f"TensorRT-LLM ended the request with the reason {finish}", 500)
+        if len(tokens) > request.max_tokens - done:
+            tokens, finish = tokens[: request.max_tokens - done], "length"
+        ends = parts.ending_tokens(request, self.info)
         # With ignore_eos it drops the stop tokens too, and 1.0 knows only one end token.
-        early = request.options.get("min_tokens", 0) - sent
+        early = request.options.get("min_tokens", 0) - done
         if (
             at := next((i for i, t in enumerate(tokens) if t in ends and i >= early), None)
         ) is not None:
             tokens, finish = tokens[: at + 1], "stop"
-        if finish in ("cancelled", "timeout"):
-            raise RequestError(f"TensorRT-LLM ended the request with the reason {finish}", 500)
+        if finish == "stop" and len(tokens) < early and not request.guide:
+            raise RequestError(
+                "min_tokens was not reached: here TensorRT-LLM holds back only the model's main "
+                "end token, and another end or stop token came first",
+                param="min_tokens",
+            )
+        if finish is None and done + len(tokens) == request.max_tokens:
+            finish = "length"
         step = Step(tokens, finish=finish)
         positions = (output.logprobs or [])[sent : sent + len(tokens)]
         if request.logprobs is not None and len(positions) == len(tokens):
@@ -136,11 +176,6 @@ class TrtllmEngine:
                     sorted(((t, one.logprob) for t, one in at.items()), key=lambda pair: -pair[1])
                     for at in positions
                 ]
-        if not sent and output.prompt_logprobs:
-            # Each of its positions scores the token that follows.
-            step.prompt_logprobs = [None, *map(_ranked, output.prompt_logprobs)][
-                : len(request.token_ids)
-            ]
         return step
 
     def _as_failure(self, error: Exception, begun: bool) -> RequestError:
@@ -155,49 +190,61 @@ class TrtllmEngine:
             return RequestError(f"TensorRT-LLM refuses the request: {error}")
         return RequestError(f"TensorRT-LLM failed: {describe(error)}", 500)
 
-    async def _relay(self, request: Request, result: Any, inbox: Inbox) -> None:
-        sent = 0
-        try:
+    async def _run_part(
+        self, request: Request, output: list[int], scores: list[Ranked | None] | None, inbox: Inbox
+    ) -> None:
+        """Generate the next part of a sequence, and add its tokens to `output`."""
+        before = len(output)
+        part = self._planner.next_part(request, before)
+        logprobs = None
+        if request.logprobs is not None and self._profile.scores_tokens:
+            logprobs = max(request.logprobs, 1)  # before 1.3, 0 means no scores at all
+        params = sampling.sampling_params(request, part, before, self.info.vocab_size, logprobs)
+        prompt = request.token_ids + output
+        with self._submitted(request, prompt, params, request.cache_salt, streaming=True) as result:
             async for _ in result:
-                step = self._step(request, result.outputs[0], sent)
-                step.cached_tokens = getattr(result, "cached_tokens", 0)
-                sent += len(step.token_ids)
+                if error := compat.request_error(result):
+                    raise ValueError(error)
+                step = self._step(request, result.outputs[0], len(output) - before, len(output))
+                if not output:
+                    step.prompt_logprobs = scores
+                    step.cached_tokens = getattr(result, "cached_tokens", 0)
+                output.extend(step.token_ids)
+                # A part that is shorter than planned has met the worker's own limit.
+                full = len(output) - before >= (part.max_tokens or 0)
+                goes_on = step.finish == "length" and full and not part.last
+                if goes_on:
+                    step.finish = None
                 inbox.put(step)
-                if step.finish:
+                if goes_on or inbox.ended.done():
                     return
-            inbox.put(Step((), finish="stop"))
+        inbox.put(Step((), finish="stop"))
+
+    async def _relay(self, request: Request, inbox: Inbox) -> None:
+        output: list[int] = []
+        try:
+            scores = None
+            if request.prompt_logprobs is not None:
+                scores = await self._score_prompt(request, request.prompt_logprobs)
+            while not inbox.ended.done():
+                await self._run_part(request, output, scores, inbox)
         except Exception as error:
-            inbox.put(self._as_failure(error, sent > 0))
+            inbox.put(self._as_failure(error, begun=bool(output)))
 
     async def generate(self, request: Request, sink: Sink) -> None:
         await self.check_health()
-        try:
-            result = self._submit(request)
-        except Exception as error:
-            raise self._as_failure(error, begun=False) from None
+        sampling.check(request, self._profile)
+        self._planner.check_prompt(request)
         # Through an inbox, so that the watchdog can reach a request that nothing else would wake.
         inbox = Inbox(sink)
-        self._open[inbox] = asyncio.create_task(self._relay(request, result, inbox))
+        self._open[inbox] = asyncio.create_task(self._relay(request, inbox))
         try:
             await inbox.ended
         finally:
             self._open.pop(inbox).cancel()
-            if not result.finished:  # it keeps generating for a caller that merely stops reading
-                with contextlib.suppress(Exception):
-                    result.abort()
 
     def _death(self) -> str | None:
-        """Look for a dead executor. There is no public sign, so each of these may be absent."""
-        executor = getattr(self.llm, "_executor", None)
-        errors = getattr(executor, "_error_queue", None)
-        if self._failure:
-            pass
-        elif any(future.done() for future in getattr(executor, "mpi_futures", None) or ()):
-            self._failure = "a TensorRT-LLM worker has exited"
-        elif errors is not None and not errors.empty():
-            self._failure = "a TensorRT-LLM worker has failed"
-        elif getattr(executor, "is_shutdown", bool)():
-            self._failure = "TensorRT-LLM has shut down"
+        self._failure = self._failure or self._probe.death()
         return self._failure
 
     async def _watch(self) -> None:
@@ -246,13 +293,17 @@ class TrtllmEngine:
 
 
 async def load(settings: Settings) -> TrtllmEngine:
+    release, backend = compat.installed_release(), arguments.backend(settings)
+    speculation = arguments.speculation(settings)
     try:
-        values = arguments.llm_arguments(settings)
-        llm = arguments.llm_class(settings)(**values)
+        llm_class = compat.llm_class(release, backend)
+        values = arguments.llm_arguments(settings, release)
+        profile = compat.resolve(release, backend, values, speculation)
+        llm = llm_class(**values)
     except (ValueError, TypeError, RuntimeError, ImportError) as error:
         raise LoadError(f"TensorRT-LLM did not start: {describe(error)}") from error
     try:
-        return TrtllmEngine(settings, llm, values)
+        return TrtllmEngine(settings, llm, values, profile)
     except BaseException:
         llm.shutdown()
         raise

@@ -1,6 +1,7 @@
-"""Maps requests to TensorRT-LLM's SamplingParams, and knows what each sampler would ignore."""
+"""Maps requests to TensorRT-LLM's SamplingParams, and refuses what it would get wrong."""
 
 import re
+import secrets
 import typing
 from typing import Any
 
@@ -8,53 +9,71 @@ import torch
 from tensorrt_llm import SamplingParams
 from tensorrt_llm.llmapi import GuidedDecodingParams
 
-from slotwise.core.checks import Check, from_annotation
+from slotwise.core.checks import Check, from_annotation, integer, number
 from slotwise.core.errors import RequestError
 from slotwise.core.options import CORE_NAMES, FEATURES
 from slotwise.core.types import Guide, Json, Request
-from slotwise.engines.trtllm.arguments import version
+from slotwise.engines.trtllm.compat import Profile
+from slotwise.engines.trtllm.parts import Part
 
 _OWNED = """end_id pad_id bad embedding_bias logits_processor apply_batched_logits_processor
     return_context_logits return_generation_logits exclude_input_from_output return_encoder_output
-    return_perf_metrics additional_model_outputs lookahead_config guided_decoding"""
-_TORCH_SAMPLER_IGNORES = """seed repetition_penalty presence_penalty frequency_penalty min_p
-    prompt_ignore_length no_repeat_ngram_size bad_words bad_token_ids top_p_min top_p_decay
-    top_p_reset_ids"""
+    return_perf_metrics additional_model_outputs lookahead_config guided_decoding logprobs_mode
+    logprobs_simple_format prompt_logprobs_simple_format return_routed_experts
+    thinking_token_budget"""
+# The C++ sampler asserts its ranges inside the executor's loop, where a failure stops the engine.
+_RANGES = {
+    "top_p_min": number(1e-9, 1),
+    "top_p_decay": number(1e-9, 1),
+    "top_p_reset_ids": integer(0, 2**31 - 1),
+    "prompt_ignore_length": integer(0, 2**31 - 1),
+}
+# These never change which token has the highest logit.
+_KEEP_THE_BEST_TOKEN = ("top_p", "top_k", "min_p", "ignore_eos", "stop_token_ids")
+_BANNED = -1e9
 
 
-def uses_torch_sampler(backend: str, arguments: Json) -> bool:
-    chosen = (
-        arguments.get("enable_trtllm_sampler") or arguments.get("sampler_type") == "TRTLLMSampler"
-    )
-    return backend == "pytorch" and not chosen
-
-
-def honoured(backend: str, arguments: Json) -> tuple[dict[str, Check | None], dict[str, str]]:
+def honoured(profile: Profile, arguments: Json) -> tuple[dict[str, Check | None], dict[str, str]]:
     """Return the options that work on this engine, and the reasons for those that would not."""
     refusals = dict.fromkeys(_OWNED.split(), "it is not the caller's to set")
-    refusals["priority"] = "TensorRT-LLM has no request priorities"
     refusals["prompt_embeds"] = "TensorRT-LLM takes no embeddings as a prompt"
-    if uses_torch_sampler(backend, arguments):
-        fix = "enable_trtllm_sampler=true" if version() < (1, 1) else "sampler_type=TRTLLMSampler"
-        why = f"TensorRT-LLM's default sampler ignores it; set option.{fix}"
-        refusals.update(dict.fromkeys(_TORCH_SAMPLER_IGNORES.split(), why))
     if not arguments.get("guided_decoding_backend"):
         refusals["structured_outputs"] = "set option.guided_decoding_backend=xgrammar"
-    if version() < (1, 1):
-        refusals["cache_salt"] = "it needs TensorRT-LLM 1.1"
-    if backend == "pytorch" and version() < (1, 2):
-        refusals["prompt_logprobs"] = "it needs TensorRT-LLM 1.2"
-    elif backend != "pytorch" and not getattr(
-        arguments.get("build_config"), "gather_context_logits", 0
-    ):
-        refusals["prompt_logprobs"] = 'set option.build_config={"gather_context_logits": true}'
+    refusals.update(profile.refusals)
     options: dict[str, Check | None] = dict.fromkeys(
         ("logit_bias", "bad_words", "cache_salt", "prompt_logprobs", "structured_outputs")
     )
     for name, annotation in typing.get_type_hints(SamplingParams).items():
         if not (name.startswith("_") or name in CORE_NAMES or name in FEATURES or name in refusals):
-            options[name] = from_annotation(annotation)
+            options[name] = _RANGES.get(name) or from_annotation(annotation)
     return {name: check for name, check in options.items() if name not in refusals}, refusals
+
+
+def _is_greedy(request: Request) -> bool:
+    return not request.temperature or request.options.get("top_k") == 1
+
+
+def _samples_the_best_token(request: Request) -> bool:
+    if request.guide or not _is_greedy(request):
+        return False
+    for name, value in request.options.items():
+        neutral = value == 1 if name == "repetition_penalty" else not value
+        if not neutral and name not in _KEEP_THE_BEST_TOKEN:
+            return False
+    return True
+
+
+def check(request: Request, profile: Profile) -> None:
+    """Refuse what this sampler gets wrong for some values only."""
+    if profile.greedy_only and not _is_greedy(request):
+        raise RequestError(f"temperature is refused: {profile.greedy_only}", param="temperature")
+    if profile.no_top_logprobs and request.logprobs:
+        own_score_is_enough = request.logprobs == 1 and _samples_the_best_token(request)
+        if not (profile.sampler == "TRTLLMSampler" and own_score_is_enough):
+            raise RequestError(
+                f"logprobs (or top_logprobs, top_n_tokens) is refused: {profile.no_top_logprobs}",
+                param="logprobs",
+            )
 
 
 def _guided(guide: Guide) -> Any:
@@ -69,12 +88,31 @@ def _guided(guide: Guide) -> Any:
     return GuidedDecodingParams(**{guide.kind: guide.value})
 
 
-def sampling_params(request: Request, vocab_size: int, logprobs: int | None) -> Any:
+def _seed(request: Request, done: int) -> int | None:
+    if request.seed is not None:
+        # A later part must not replay the first one's random numbers, nor another choice's.
+        return (request.seed + (done << 32)) % 2**63
+    if request.temperature:
+        return secrets.randbits(63)  # without one, the C++ sampler starts every request at seed 0
+    return None
+
+
+def prefill_params() -> Any:
+    """Ask for the prompt's logits, and for as little else as possible."""
+    return SamplingParams(max_tokens=1, top_k=1, return_context_logits=True, detokenize=False)
+
+
+def sampling_params(
+    request: Request, part: Part, done: int, vocab_size: int, logprobs: int | None
+) -> Any:
     """Build a fresh object: TensorRT-LLM writes into it, and into its lists."""
     options: Json = {k: list(v) if isinstance(v, list) else v for k, v in request.options.items()}
     if any(token >= vocab_size or token < 0 for token in options.get("bad_token_ids", ())):
         raise RequestError(f"bad_token_ids must be below {vocab_size}", param="bad_token_ids")
-    if bias := options.pop("logit_bias", None):
+    if not options.get("no_repeat_ngram_size"):
+        options.pop("no_repeat_ngram_size", None)  # the C++ sampler asserts that it is above 0
+    options["min_tokens"] = part.min_tokens
+    if bias := {**options.pop("logit_bias", {}), **dict.fromkeys(part.banned, _BANNED)}:
         options["embedding_bias"] = torch.zeros(vocab_size, dtype=torch.float32)
         options["embedding_bias"][list(bias)] = torch.tensor(list(bias.values()))
     if words := options.pop("bad_words", None):
@@ -85,13 +123,11 @@ def sampling_params(request: Request, vocab_size: int, logprobs: int | None) -> 
         options["top_k"] = options.get("top_k") or None
     else:
         options.update(top_k=1, top_p=None)
-    rivals = request.prompt_logprobs
     return SamplingParams(
         **options,
-        max_tokens=request.max_tokens,
-        seed=request.seed,
+        max_tokens=part.max_tokens,
+        seed=_seed(request, done),
         logprobs=logprobs,
-        prompt_logprobs=None if rivals is None else max(rivals, 1),  # 0 would mean none
         guided_decoding=_guided(request.guide) if request.guide else None,
         include_stop_str_in_output=True,  # or it cuts a stop token out of the ids
         detokenize=False,

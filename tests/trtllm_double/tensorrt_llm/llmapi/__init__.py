@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from tensorrt_llm.executor import Executor, RequestError, RequestOutput
+from tensorrt_llm.versions import release
 
 
 @dataclass(kw_only=True)
@@ -45,7 +46,7 @@ class GuidedDecodingParams:
 class SamplingParams:
     end_id: int | None = None
     pad_id: int | None = None
-    max_tokens: int = 32
+    max_tokens: int | None = 32
     bad: str | list[str] | None = None
     bad_token_ids: list[int] | None = None
     stop: str | list[str] | None = None
@@ -107,7 +108,8 @@ class LLM:
         orchestrator_type env_overrides""".split()
     )
     _OWN = frozenset(
-        {"sampler_type", "disable_overlap_scheduler", "attn_backend", "stream_interval"}
+        """disable_overlap_scheduler attn_backend stream_interval cuda_graph_config
+        moe_config""".split()
     )
     _TENSORRT = False
 
@@ -124,7 +126,14 @@ class LLM:
         tokenizer_revision=None,
         **kwargs,
     ):
-        if unknown := kwargs.keys() - self._SHARED - self._OWN:
+        known = self._SHARED | self._OWN
+        if not self._TENSORRT:
+            known |= {"enable_trtllm_sampler" if release() == (1, 0) else "sampler_type"}
+        if release() >= (1, 3) and (
+            self._TENSORRT or kwargs.get("sampler_type") == "TRTLLMSampler"
+        ):
+            raise ValueError("the TensorRT back end and TRTLLMSampler have been removed")
+        if unknown := kwargs.keys() - known:
             raise ValueError(f"LLM got invalid argument: {unknown.pop()}")
         if not isinstance(kwargs.get("kv_cache_config", KvCacheConfig()), KvCacheConfig):
             raise ValueError("kv_cache_config must be a KvCacheConfig")
@@ -135,9 +144,30 @@ class LLM:
             model,
             inner,
             has_lora=bool(kwargs.get("lora_config")),
-            full_sampler=self._TENSORRT or kwargs.get("sampler_type") == "TRTLLMSampler",
-            sends_end_token=not self._TENSORRT,
+            sampler=self._sampler(kwargs),
+            reuses_blocks=kwargs.get("kv_cache_config", KvCacheConfig()).enable_block_reuse,
         )
+        if release() == (1, 0):
+            self.generate_async = self._generate_without_salt
+
+    def _sampler(self, kwargs):
+        if self._TENSORRT:
+            return "tensorrt"
+        if release() >= (1, 3):
+            return "complete"
+        draft = kwargs.get("speculative_config")
+        if draft and draft.decoding_type in ("MTP", "Eagle"):  # it wins over sampler_type
+            two_models = not getattr(draft, "eagle3_one_model", True)
+            samples = two_models or getattr(draft, "allow_advanced_sampling", False)
+            return "TorchSampler" if samples else "greedy"
+        if kwargs.get("enable_trtllm_sampler") or kwargs.get("sampler_type") == "TRTLLMSampler":
+            return "TRTLLMSampler"
+        return "greedy" if release() == (1, 0) else "TorchSampler"
+
+    def _generate_without_salt(
+        self, inputs, sampling_params=None, lora_request=None, streaming=False
+    ):
+        return LLM.generate_async(self, inputs, sampling_params, lora_request, streaming=streaming)
 
     def generate_async(
         self,
@@ -157,7 +187,8 @@ class LLM:
             raise RuntimeError("LLM is shutting down")
         if not isinstance(sampling_params, SamplingParams) or not isinstance(inputs, list):
             raise TypeError("this double takes token ids and SamplingParams")
-        if len(inputs) > getattr(self.args, "max_num_tokens", 8192):
+        chunked = getattr(self.args, "enable_chunked_prefill", False)
+        if len(inputs) > getattr(self.args, "max_num_tokens", 8192) and not chunked:
             raise RequestError("the prompt is longer than max_num_tokens")
         gathers = getattr(self.args, "gather_generation_logits", False)
         if self._TENSORRT and sampling_params.logprobs and not gathers:
@@ -166,13 +197,14 @@ class LLM:
             sampling_params.end_id, *more = self._executor.end_ids
             if sampling_params.stop_token_ids is None:
                 sampling_params.stop_token_ids = []
-            sampling_params.stop_token_ids.extend(more)
+            if release() > (1, 0):
+                sampling_params.stop_token_ids.extend(more)
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:
             loop = None
         result = RequestOutput(inputs, loop)
-        self._executor.submit(result, sampling_params, lora_request)
+        self._executor.submit(result, sampling_params, lora_request, cache_salt)
         return result
 
     def shutdown(self):

@@ -1,0 +1,81 @@
+"""Divides a sequence into parts, each of which is one TensorRT-LLM request.
+
+A part's prompt is the sequence's prompt plus the output so far. Most sequences are one part.
+There are two reasons for more:
+
+- The scheduler reserves KV cache for a request's whole max_tokens. A sequence that may run to
+  the end of the context would hold all of it, so it reserves a little at a time instead.
+- The samplers hold back only the main end token for min_tokens, and some count the prompt too.
+  So a first part of min_tokens tokens bans every end token.
+"""
+
+from dataclasses import dataclass
+
+from slotwise.core.errors import RequestError
+from slotwise.core.types import EngineInfo, Request
+from slotwise.engines.trtllm.compat import TOP_P_DECAY, Profile
+
+FIRST_RESERVATION = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    max_tokens: int | None  # None leaves the limit to the worker
+    last: bool
+    min_tokens: int | None = None
+    banned: frozenset[int] = frozenset()
+
+
+def ending_tokens(request: Request, info: EngineInfo) -> frozenset[int]:
+    stops = frozenset(request.options.get("stop_token_ids", ()))
+    return stops if request.options.get("ignore_eos") else stops | info.eos_ids
+
+
+class Planner:
+    def __init__(self, profile: Profile, info: EngineInfo, longest_prefill: int | None) -> None:
+        self._profile, self._info = profile, info
+        self._longest_prefill = longest_prefill or info.context_length
+
+    def check_prompt(self, request: Request) -> None:
+        length = len(request.token_ids)
+        if length > self._longest_prefill:
+            raise RequestError(
+                f"the prompt is {length} tokens long, and one prefill takes "
+                f"{self._longest_prefill}; raise option.max_num_tokens, or set "
+                "option.enable_chunked_prefill=true"
+            )
+
+    def _room(self, request: Request, done: int) -> int:
+        """Count the tokens that a part may have if another is to follow it."""
+        if self._profile.backend != "pytorch":
+            return 0  # a built engine has a limit of its own on prompts
+        if request.guide or any(name in request.options for name in TOP_P_DECAY):
+            return 0  # their state would start again with the next part
+        return self._longest_prefill - len(request.token_ids) - done
+
+    def next_part(self, request: Request, done: int) -> Part:
+        """Plan the part that follows the first `done` tokens of output."""
+        left, room = request.max_tokens - done, self._room(request, done)
+        ends = ending_tokens(request, self._info)
+        owed = max(request.options.get("min_tokens", 0) - done, 0) if ends else 0
+        if owed:
+            one_end = len(ends) == 1 and ends == self._info.eos_ids
+            exact = one_end and self._profile.counts_min_tokens
+            can_ban = "logit_bias" in self._info.options and not request.guide
+            if not exact and can_ban and (owed == left or owed <= room):
+                return Part(owed, last=owed == left, banned=ends)
+            if not (self._profile.counts_min_tokens or request.options.get("ignore_eos")):
+                raise RequestError(
+                    "min_tokens is refused for this request: the sampler would count the prompt. "
+                    "It works with option.sampler_type=TRTLLMSampler and no speculation, "
+                    "or on TensorRT-LLM 1.3",
+                    param="min_tokens",
+                )
+        if len(request.token_ids) + request.max_tokens < self._info.context_length:
+            return Part(left, last=True, min_tokens=owed or None)
+        # The reservation doubles, so that a long reply needs few parts.
+        size = min(max(FIRST_RESERVATION, done), room)
+        if 0 < size < left:
+            return Part(size, last=False, min_tokens=min(owed, size) or None)
+        limit = left if self._profile.clamps_max_tokens else None
+        return Part(limit, last=True, min_tokens=owed or None)
