@@ -2,19 +2,43 @@
 
 import asyncio
 import contextlib
+import json
+import logging
 
 import pytest
 
 from slotwise.core.errors import EngineDeadError, LoadError, RequestError
-from slotwise.core.types import Adapter
+from slotwise.core.types import Adapter, Guide
 from slotwise.settings import load
-from tests.engines.conftest import endless, request, start_engine, tokens_of
+from tests.engines.conftest import endless, request, start_engine, steps_of, tokens_of
 from tests.support import models
 from tests.support.client import lmi
 from tests.support.local import serving
 from tests.support.servers import write_model_dir
 
 pytestmark = [pytest.mark.trtllm, pytest.mark.usefixtures("tensorrt_llm")]
+
+
+VERSIONS = ["1.0.0", "1.1.0", "1.2.1", "1.3.0"]
+CPP = {"sampler_type": "TRTLLMSampler"}
+LONG = "A prompt that is long enough to fill two blocks of the prefix cache, and a bit more."
+SHORT_CHAT = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
+
+
+@pytest.fixture(autouse=True)
+def version(tensorrt_llm, monkeypatch):
+    """Choose the release that the double imitates. It is 1.2.1 until a test says otherwise."""
+
+    def choose(number):
+        monkeypatch.setattr(tensorrt_llm, "__version__", number)
+
+    choose("1.2.1")
+    return choose
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr("slotwise.engines.trtllm.parts.FIRST_RESERVATION", 8)
 
 
 @pytest.fixture
@@ -112,3 +136,239 @@ def test_several_mpi_ranks_are_refused_with_the_edit(tmp_path, monkeypatch):
         load.from_djl(
             {"model_dir": str(write_model_dir(tmp_path)), "rolling_batch": "trtllm"}, False
         )
+
+
+@pytest.mark.parametrize("number", ["0.21.0", "1.4.0rc1", "2.0.0"])
+async def test_a_version_outside_the_range_is_refused(served, version, number):
+    version(number)
+    with pytest.raises(LoadError, match=rf"{number} is not supported.*1\.0 to 1\.3"):
+        async with served():
+            pass
+
+
+@pytest.mark.parametrize(
+    ("number", "sampler"),
+    [
+        ("1.0.0", "TRTLLMSampler"),
+        ("1.1.0", "TorchSampler"),
+        ("1.3.0rc5", "TorchSampler"),
+        ("1.3.0", "TorchSampler"),
+    ],
+)
+async def test_each_version_serves_and_logs_its_paths(
+    version, tiny, tmp_path, monkeypatch, number, sampler
+):
+    version(number)
+    lines = []
+    monkeypatch.setattr(
+        logging.getLogger("slotwise"), "info", lambda *_, extra: lines.append(extra["facts"])
+    )
+    options = {"llm_engine": "trtllm", "use_cuda_graph": "false", "moe_backend": "CUTLASS"}
+    engine = await start_engine(tmp_path, tiny.base, **options)
+    tokens = await tokens_of(engine, request("Hi"))
+    await engine.close()
+    assert tokens == models.reference(tiny.base, "Hi", 8)
+    assert [facts["sampler"] for facts in lines] == [sampler]
+    assert ("seed" in engine.info.options) == (number in ("1.0.0", "1.3.0"))
+
+
+@pytest.mark.parametrize("options", [{}, CPP])
+async def test_1_3_applies_penalties_with_its_one_sampler(served, version, tiny, options):
+    version("1.3.0")
+    async with served(**options) as local:
+        answer = await local.ask(lmi("Hello", 40, repetition_penalty=2.0))
+    assert answer.ids == models.reference(tiny.base, "Hello", 40, repetition_penalty=2.0)
+
+
+async def test_1_3_has_no_tensorrt_back_end(served, version):
+    version("1.3.0")
+    with pytest.raises(LoadError, match=r"option\.backend=pytorch"):
+        async with served(backend="tensorrt"):
+            pass
+
+
+@pytest.mark.parametrize(
+    ("number", "options"),
+    [("1.0.0", {}), ("1.2.1", CPP), ("1.2.1", {"backend": "tensorrt"}), ("1.3.0", {})],
+)
+async def test_unseeded_samples_differ(served, version, number, options):
+    version(number)
+    sampled = request("Hi", 16, temperature=5.0, options={"ignore_eos": True})
+    async with served(**options) as local:
+        answers = [tuple(await tokens_of(local.engine, sampled)) for _ in range(3)]
+    assert len(set(answers)) == 3
+
+
+@pytest.mark.parametrize("number", ["1.2.1", "1.3.0"])
+async def test_every_prompt_token_is_scored_even_after_a_cache_hit(served, version, tiny, number):
+    version(number)
+    prompt = models.ids_of(LONG * 2)
+    expected = models.logprobs(tiny.base, prompt)
+    async with served() as local:
+        await tokens_of(local.engine, request(prompt, 1))
+        for _ in range(2):
+            step = (await steps_of(local.engine, request(prompt, 1, prompt_logprobs=2)))[0]
+            first, *rest = step.prompt_logprobs
+            assert first is None and step.cached_tokens
+            for row, ranked, token in zip(expected[:-1], rest, prompt[1:], strict=True):
+                assert set(ranked) == {token, *row.topk(2).indices.tolist()}
+                assert ranked[token][0] == pytest.approx(float(row[token]), abs=2e-3)
+                assert ranked[token][1] == int((row > row[token]).sum()) + 1
+
+
+async def test_without_a_salt_a_cache_hit_refuses_prompt_scores(served, version):
+    version("1.0.0")
+    built = {"backend": "tensorrt", "build_config": '{"gather_context_logits": true}'}
+    body = lmi(LONG, 1, decoder_input_details=True)
+    async with served(**built) as local:
+        assert (await local.ask(body)).status == 200
+        again = await local.ask(body)
+        assert again.status == 400 and "option.enable_block_reuse=false" in again.error
+    async with served(**built, enable_block_reuse="false") as local:
+        assert [(await local.ask(body)).status for _ in range(2)] == [200, 200]
+
+
+async def test_prompt_scores_that_need_too_much_memory_are_refused(served, monkeypatch):
+    monkeypatch.setattr("slotwise.engines.trtllm.prompt_scores.MAX_LOGITS_BYTES", 264 * 4 * 10)
+    async with served() as local:
+        answer = await local.ask(lmi(LONG, 1, decoder_input_details=True))
+    assert answer.status == 400 and "the limit is 10 tokens" in answer.error
+
+
+@pytest.mark.usefixtures("small_parts")
+async def test_chats_without_max_tokens_share_the_cache(served):
+    async with served() as local:
+        executor = local.engine.llm._executor
+        executor.capacity = 600  # room for one whole context
+        chat = {**SHORT_CHAT, "stream": True, "ignore_eos": True}
+        answers = [await local.begun(chat) for _ in range(3)]
+        assert not any(answer.done() for answer in answers)
+        assert executor.most_at_once > 1
+        local.service.stop_all(RequestError("the client closed the connection", 499))
+        await asyncio.gather(*answers)
+
+
+@pytest.mark.usefixtures("small_parts")
+@pytest.mark.parametrize("options", [{}, {"max_num_tokens": 20}])
+async def test_a_reply_in_parts_is_the_same_reply(served, tiny, options):
+    prompt = models.ids_of("Hi")
+    count = 48 - len(prompt)
+    async with served(max_seq_len=48, **options) as local:
+        asked = {"logprobs": 1, "options": {"ignore_eos": True}}
+        steps = await steps_of(local.engine, request(prompt, count, **asked))
+        whole = await steps_of(local.engine, request(prompt, count - 1, **asked))
+    tokens = [token for step in steps for token in step.token_ids]
+    assert len(tokens) == count
+    assert tokens[:-1] == [token for step in whole for token in step.token_ids]
+    assert [step.finish for step in steps if step.finish] == ["length"]
+    scores = [score for step in steps for score in step.logprobs]
+    assert scores[:-1] == pytest.approx([s for step in whole for s in step.logprobs], abs=2e-3)
+
+
+@pytest.mark.usefixtures("small_parts")
+@pytest.mark.parametrize("number", VERSIONS)
+async def test_a_cache_smaller_than_the_context_ends_a_reply_and_not_the_engine(
+    served, version, number
+):
+    version(number)
+    prompt = models.ids_of("Hi")
+    async with served(max_num_tokens=16) as local:
+        local.engine.llm._executor.capacity = 40
+        endless_reply = request(prompt, 512 - len(prompt), options={"ignore_eos": True})
+        steps = await steps_of(local.engine, endless_reply)
+        await local.engine.check_health()
+    assert sum(len(step.token_ids) for step in steps) == 40 - len(prompt)
+    assert steps[-1].finish == "length"
+
+
+async def test_the_context_is_no_longer_than_a_sized_cache(served):
+    async with served(max_tokens_in_paged_kv_cache=128) as local:
+        assert local.engine.info.context_length == 128
+
+
+async def test_a_prompt_longer_than_one_prefill_names_the_settings(served):
+    async with served(max_num_tokens=16) as local:
+        answer = await local.ask(lmi(LONG, 1))
+        assert answer.status == 400 and "option.enable_chunked_prefill=true" in answer.error
+    async with served(max_num_tokens=16, enable_chunked_prefill="true") as local:
+        assert (await local.ask(lmi(LONG, 1))).status == 200
+
+
+@pytest.mark.parametrize("end", [models.EOS, models.SECOND_EOS])
+@pytest.mark.parametrize("options", [{}, CPP])
+async def test_min_tokens_counts_the_output_and_holds_back_every_end(served, options, end):
+    eager = request(LONG, options={"logit_bias": {end: 100.0}, "min_tokens": 3})
+    async with served(**options) as local:
+        tokens = await tokens_of(local.engine, eager)
+    assert len(tokens) == 4 and tokens.index(end) == 3
+
+
+async def test_min_tokens_that_cannot_be_kept_is_refused(served):
+    constrained = request("Hi", guide=Guide("regex", "a+", "regex"), options={"min_tokens": 3})
+    async with served(guided_decoding_backend="xgrammar") as local:
+        with pytest.raises(RequestError, match=r"min_tokens.*option\.sampler_type=TRTLLMSampler"):
+            await tokens_of(local.engine, constrained)
+    async with served(backend="tensorrt") as local:
+        answer = await local.ask(lmi("Hi", min_tokens=3, logit_bias={str(models.SECOND_EOS): 100}))
+    assert answer.status == 400 and "min_tokens was not reached" in answer.error
+
+
+async def test_trtllm_sampler_is_not_asked_for_top_tokens(served, tiny):
+    async with served(**CPP) as local:
+        for parameters in ({"top_n_tokens": 3}, {"top_n_tokens": 1, "do_sample": True}):
+            answer = await local.ask(lmi("Hi", **parameters))
+            assert answer.status == 400 and "remove option.sampler_type" in answer.error
+        steps = await steps_of(local.engine, request("Hi", 1, logprobs=1))
+    best = models.logprobs(tiny.base, models.ids_of("Hi"))[-1].max(-1)
+    assert steps[0].top == [[(int(best.indices), pytest.approx(float(best.values), abs=2e-3))]]
+
+
+@pytest.mark.parametrize(
+    ("number", "draft", "refused"),
+    [
+        ("1.2.1", {"decoding_type": "MTP"}, {"repetition_penalty", "temperature"}),
+        (
+            "1.2.1",
+            {"decoding_type": "MTP", "allow_advanced_sampling": True},
+            {"repetition_penalty"},
+        ),
+        ("1.2.1", {"decoding_type": "Eagle", "eagle3_one_model": False}, {"repetition_penalty"}),
+        ("1.2.1", {"decoding_type": "NGram"}, set()),
+        ("1.3.0", {"decoding_type": "MTP"}, set()),
+    ],
+)
+async def test_what_a_speculative_sampler_ignores_is_refused(
+    served, version, number, draft, refused
+):
+    version(number)
+    async with served(**CPP, speculative_config=json.dumps(draft)) as local:
+        assert (await local.ask(lmi("Hi"))).status == 200
+        for name in ("repetition_penalty", "temperature"):
+            answer = await local.ask(lmi("Hi", do_sample=name == "temperature", **{name: 1.5}))
+            assert answer.status == (400 if name in refused else 200)
+            if name in refused:
+                assert name in answer.error and "option.speculative_config" in answer.error
+
+
+async def test_logit_bias_on_1_0_needs_a_build_that_survives_it(
+    served, version, tensorrt_llm, tmp_path, monkeypatch
+):
+    version("1.0.0")
+    async with served() as local:
+        answer = await local.ask(lmi("Hi", logit_bias={"65": 5}))
+        assert answer.status == 400 and "logit_bias is refused" in answer.error
+        await local.engine.check_health()
+    source = tmp_path / "package" / "_torch" / "pyexecutor" / "llm_request.py"
+    source.parent.mkdir(parents=True)
+    source.write_text("_py_embedding_bias_1d = None")
+    monkeypatch.setattr(tensorrt_llm, "__file__", str(tmp_path / "package" / "__init__.py"))
+    async with served() as local:
+        assert "logit_bias" in local.engine.info.options
+
+
+async def test_values_that_the_cpp_sampler_asserts_on_never_reach_it(served):
+    async with served(**CPP) as local:
+        assert (await local.ask(lmi("Hi", no_repeat_ngram_size=0))).status == 200
+        answer = await local.ask(lmi("Hi", top_p_decay=2))
+        assert answer.status == 400 and "top_p_decay" in answer.error
+        await local.engine.check_health()
