@@ -1,4 +1,5 @@
-# Slotwise on a DJL image with TensorRT-LLM 1.0 to 1.2, named in BASE_IMAGE.
+# Slotwise on a DJL image with TensorRT-LLM 1.0 to 1.3, named in BASE_IMAGE.
+# AWS lists no such image, so the base is one that you build. See docs/trtllm.md.
 # OPTION_BACKEND keeps DJL from compiling an engine and starting one handler a GPU under MPI.
 ARG BASE_IMAGE
 
