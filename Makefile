@@ -3,6 +3,11 @@ PORT ?= 8080
 JOBS ?= 2
 BIN := $(VENV)/bin
 DJL := .components/djl/installed
+# The vLLM of the newest LMI image, and the path that makes it use the model runner of a GPU.
+LMI_VLLM := .components/vllm/0.33.0
+ON_GPU_RUNNER := PYTHONPATH=$(abspath tests/gpu_runner):$(abspath $(LMI_VLLM))
+TRANSFORMERS := .components/transformers
+TEST_PACKAGES := pytest pytest-asyncio pytest-timeout hypothesis peft psutil
 
 export VENV
 export OPT_OUT_TRACKING := true
@@ -11,7 +16,8 @@ export VLLM_HOST_IP := 127.0.0.1
 export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve serve-djl test test-quick test-trtllm test-trtllm-gpu lint docs bench
+.PHONY: install serve serve-djl lint docs bench fuzz test test-main test-gpu-runner \
+	test-newest-transformers test-quick test-matrix test-parallel test-gpu test-trtllm test-trtllm-gpu
 
 install: $(VENV)/serve.ok
 
@@ -21,18 +27,42 @@ serve: $(VENV)/serve.ok
 serve-djl: $(VENV)/serve.ok $(DJL)
 	$(BIN)/python -m tests.support.djl properties/cpu $(PORT)
 
-test: $(VENV)/vllm.ok $(DJL)
+test: test-main $(if $(ARGS),,test-gpu-runner test-newest-transformers)
+
+test-main: $(VENV)/vllm.ok $(DJL)
 	$(BIN)/pytest -n $(JOBS) --dist loadgroup $(ARGS)
+
+test-gpu-runner: $(LMI_VLLM)/installed $(DJL)
+	$(ON_GPU_RUNNER) $(BIN)/pytest -n $(JOBS) --dist loadgroup -m gpu_runner $(ARGS)
+
+test-newest-transformers: $(TRANSFORMERS)/installed
+	PYTHONPATH=$(abspath $(TRANSFORMERS)) $(BIN)/pytest tests/engines -m 'not (vllm or trtllm)' $(ARGS)
 
 test-quick: $(VENV)/dev.ok
 	$(BIN)/pytest -m 'not (djl or vllm or slow)' $(ARGS)
+
+test-matrix: $(VENV)/vllm.ok $(DJL)
+	$(BIN)/python tools/matrix.py $(ONLY)
+
+test-parallel: $(VENV)/vllm.ok
+	$(BIN)/pytest tests/trials/one_host.py tests/trials/two_hosts.py $(ARGS)
+
+fuzz: export SLOTWISE_FUZZ_MINUTES = $(MINUTES)
+fuzz: $(LMI_VLLM)/installed
+	$(BIN)/pytest tests/trials/fuzz.py $(ARGS)
+	$(ON_GPU_RUNNER) $(BIN)/pytest tests/trials/fuzz.py -m vllm $(ARGS)
+
+# In an environment that has a GPU and the engines to test. It adds only what is missing there.
+test-gpu:
+	python3 -m pip install '.[torch]' $(TEST_PACKAGES)
+	python3 tools/test_gpu.py $(ARGS)
 
 test-trtllm: $(VENV)/dev.ok $(DJL)
 	SLOTWISE_NO_SKIPS=1 $(BIN)/pytest -m trtllm $(ARGS)
 
 # In an environment that has TensorRT-LLM and a GPU. It adds only what is missing there.
 test-trtllm-gpu: $(DJL)
-	python3 -m pip install . pytest pytest-timeout peft psutil
+	python3 -m pip install . $(TEST_PACKAGES)
 	SLOTWISE_REAL_TRTLLM=1 SLOTWISE_NO_SKIPS=1 python3 -m pytest -m trtllm \
 		tests/engines/test_contract.py tests/servers/test_mixed_run.py $(ARGS)
 
@@ -57,6 +87,12 @@ $(VENV)/dev.ok: $(VENV)/serve.ok requirements/dev.txt
 
 $(VENV)/vllm.ok: $(VENV)/dev.ok
 	tools/install.sh vllm && touch $@
+
+$(LMI_VLLM)/installed: $(VENV)/vllm.ok
+	tools/install.sh official-vllm $(LMI_VLLM) && touch $@
+
+$(TRANSFORMERS)/installed: $(VENV)/dev.ok
+	tools/install.sh transformers $(TRANSFORMERS) && touch $@
 
 $(DJL): tests/djl_host/pom.xml
 	tools/install.sh djl

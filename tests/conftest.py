@@ -1,6 +1,4 @@
-import asyncio
 import importlib.util
-import inspect
 import os
 import sys
 import types
@@ -8,6 +6,8 @@ import types
 import pytest
 
 from tests.support import djl, servers
+
+pytest.register_assert_rewrite("tests.fuzz", "tests.support.families", "tests.support.well_typed")
 
 os.environ.update({**djl.NO_CALLS_HOME, **servers.SMALL_MACHINE})
 for _name in [name for name in os.environ if name.startswith(("OPTION_", "SERVING_", "HF_MODEL_"))]:
@@ -21,7 +21,8 @@ def pytest_collection_modifyitems(config, items):
     """Keep tests that share a server or an engine in one process, so that each starts once."""
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
-            group = "shared" if "started" in item.fixturenames else item.module.__name__
+            shared = {"started", "deployed"} & set(item.fixturenames)
+            group = min(shared, default=item.module.__name__)
             item.add_marker(pytest.mark.xdist_group(group))
 
 
@@ -42,30 +43,6 @@ def pytest_runtest_makereport(item):
             if isinstance(value, servers.Server) and value.scratch.exists():
                 report.sections.append(("server log", value.log[-4000:]))
     return report
-
-
-@pytest.fixture(scope="session")
-def loop():
-    """One loop for all async tests, since an engine is bound to the loop that it started on."""
-    made = asyncio.new_event_loop()
-    yield made
-    made.run_until_complete(made.shutdown_asyncgens())
-    made.close()
-
-
-@pytest.fixture(autouse=True)
-def _on_the_loop(request, loop):
-    request.node.loop = loop
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_pyfunc_call(pyfuncitem):
-    if inspect.iscoroutinefunction(pyfuncitem.obj):
-        names = inspect.signature(pyfuncitem.obj).parameters
-        arguments = {name: pyfuncitem.funcargs[name] for name in names}
-        pyfuncitem.loop.run_until_complete(pyfuncitem.obj(**arguments))
-        return True
-    return None
 
 
 @pytest.fixture(scope="session")
@@ -93,3 +70,10 @@ def local(tiny, tmp_path):
         return serving(servers.write_model_dir(folder, mode, **options), engine)
 
     return open_
+
+
+@pytest.fixture(scope="session")
+def wide(tmp_path_factory):
+    from tests.support.deployments import build_wide
+
+    return build_wide(tmp_path_factory.mktemp("wide"))

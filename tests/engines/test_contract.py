@@ -6,8 +6,11 @@ import json
 
 import pytest
 
+from slotwise.core.adapters.files import BadAdapterError
+from slotwise.core.adapters.vetting import vet
 from slotwise.core.errors import RequestError
 from slotwise.core.types import Adapter, Guide
+from slotwise.settings import load
 from tests.engines.conftest import endless, request, start_engine, steps_of, tokens_of
 from tests.support import models, trtllm
 from tests.support.local import serving
@@ -25,17 +28,17 @@ _ids = itertools.count(1000)
     scope="module",
     params=[
         "torch",
-        pytest.param("vllm", marks=pytest.mark.vllm),
+        pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.gpu_runner]),
         pytest.param("trtllm", marks=pytest.mark.trtllm),
     ],
 )
-def engine(request, tiny, loop, tmp_path_factory):
+async def engine(request, tiny, tmp_path_factory):
     if request.param == "trtllm":
         request.getfixturevalue("tensorrt_llm")
     options = {**OPTIONS[request.param], "enable_lora": "true"}
-    made = loop.run_until_complete(start_engine(tmp_path_factory.mktemp("e"), tiny.base, **options))
+    made = await start_engine(tmp_path_factory.mktemp("e"), tiny.base, **options)
     yield made
-    loop.run_until_complete(made.close())
+    await made.close()
 
 
 def held_by(engine):
@@ -73,8 +76,10 @@ async def test_base_and_adapters_mix_in_one_batch(engine, tiny):
 
 
 async def test_an_adapter_that_it_cannot_compute_is_refused(engine, tiny, tmp_path):
-    with pytest.raises(Exception, match=r"(?i)dora"):
-        engine.info.vet_adapter(adapter(models.altered(tiny.a, tmp_path / "d", use_dora=True)))
+    dora = models.altered(tiny.a, tmp_path / "d", use_dora=True)
+    folder = write_model_dir(tmp_path / "m", model_id=tiny.base, **OPTIONS[engine.info.name])
+    with pytest.raises(BadAdapterError, match="use_dora"):
+        vet(dora, load.for_native_host(folder, {}), engine.info.layers)
     assert await tokens_of(engine, request("Hi")) == models.reference(tiny.base, "Hi", 8)
 
 

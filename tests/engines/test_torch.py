@@ -2,17 +2,24 @@
 
 import asyncio
 import contextlib
+import json
 import random
+import re
+import shutil
 
 import pytest
 import torch
 
-from slotwise.core.errors import LoadError
+from slotwise.core.errors import EngineDeadError, LoadError, RequestError
 from slotwise.core.types import Adapter
+from slotwise.engines.torch import placement
 from slotwise.engines.torch.sampling import Sampler
+from slotwise.settings import load
+from slotwise.settings.model import TorchOptions
 from tests.engines.conftest import endless, request, start_engine, tokens_of
 from tests.support import models
 from tests.support.client import lmi
+from tests.support.deployments import deploy
 from tests.support.local import serving, until
 from tests.support.servers import write_model_dir
 
@@ -121,8 +128,10 @@ async def test_options_equal_generate(tiny, tmp_path):
     ]
     async with running(tmp_path, tiny.base) as engine:
         for ours, theirs in cases:
+            spelt = [[ord(word)]] if "bad_words" in ours else []
+            options = {**ours, "min_tokens": 60}
             tokens = await tokens_of(
-                engine, request("Hello", 60, options={**ours, "min_tokens": 60})
+                engine, request("Hello", 60, options=options, bad_word_ids=spelt)
             )
             assert (
                 tokens
@@ -144,13 +153,13 @@ def test_cut_offs_keep_the_tokens_that_transformers_keeps(name, value):
     )
     logits = torch.randn(30, generator=torch.Generator().manual_seed(0))
     kept = warper(value)(None, logits[None] / 0.9)[0].isfinite().nonzero().flatten().tolist()
-    sampler = Sampler(request("x", temperature=0.9, seed=1, options={name: value}), (), [], None)
+    sampler = Sampler(request("x", temperature=0.9, seed=1, options={name: value}), (), None)
     assert {sampler.choose(logits) for _ in range(1500)} == set(kept)
 
 
 def test_presence_and_frequency_penalties_count_the_output_only():
     options = {"presence_penalty": 0.5, "frequency_penalty": 1.0}
-    sampler = Sampler(request([0, 0, 0], 9, options=options), (), [], None)
+    sampler = Sampler(request([0, 0, 0], 9, options=options), (), None)
     for _ in range(4):
         sampler.accept(sampler.choose(torch.tensor([3.0, 1.0, 0.0])))
     assert sampler.generated == [
@@ -195,6 +204,71 @@ async def test_hundreds_of_adapters_stay_within_max_cpu_loras(tiny, tmp_path):
         )
     assert [answer.ids for answer in answers] == [expected[index % 3] for index in range(200)]
     assert max(sizes) == 3
+
+
+async def test_a_spoilt_cuda_context_turns_health_off(tiny, tmp_path, monkeypatch):
+    def fault(*_):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    async with running(tmp_path, tiny.base) as engine:
+        model = engine.batch._model
+        with monkeypatch.context() as patch:  # running out of memory leaves the device usable
+            patch.setattr(model, "decode", fault)
+            with pytest.raises(RequestError, match="the engine failed"):
+                await tokens_of(engine, request("Hi"))
+        await engine.check_health()
+
+        stream = await endless(engine)
+        monkeypatch.setattr("torch.cuda.synchronize", fault)
+        model._cache_bytes[torch.device("cuda:0")] = 1
+        monkeypatch.setattr(model, "decode", fault)
+        with pytest.raises(EngineDeadError, match="CUDA error"):
+            await stream
+        with pytest.raises(EngineDeadError):
+            await engine.check_health()
+
+
+def test_the_tightest_gpu_bounds_the_cache(monkeypatch):
+    free = {0: 8 << 30, 1: 1 << 30}
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda device: (free[device.index], 0))
+    per_token = {torch.device("cuda:0"): 1024, torch.device("cuda:1"): 2048}
+    assert placement.cached_tokens_that_fit(per_token) == (1 << 29) // 2048
+
+
+@pytest.mark.parametrize(
+    ("options", "device_map"),
+    [
+        ({"tensor_parallel_degree": 1}, {"": "cuda"}),
+        ({"tensor_parallel_degree": 4}, "auto"),
+        ({"tensor_parallel_degree": 4, "device": "cuda:2"}, {"": "cuda:2"}),
+        ({"tensor_parallel_degree": 4, "device": "cpu"}, None),
+    ],
+)
+def test_where_the_weights_go(tiny, tmp_path, monkeypatch, options, device_map):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    write_model_dir(tmp_path, "async", model_id=tiny.base, llm_engine="torch", **options)
+    settings = load.for_native_host(tmp_path, {})
+    own = TorchOptions.model_validate(settings.engine_args)
+    assert placement.load_arguments(settings, own, None)[1].get("device_map") == device_map
+
+
+async def test_a_generation_config_is_applied_or_named_at_load(tiny, tmp_path, capsys):
+    base = shutil.copytree(tiny.base, tmp_path / "base")
+    written = {"no_repeat_ngram_size": 1, "top_p": 7, "top_k": -1, "suppress_tokens": [5]}
+    (base / "generation_config.json").write_text(json.dumps({**written, "eos_token_id": 257}))
+    async with deploy(tmp_path / "dir", "torch", base, {}) as local:
+        answer = await local.ask(lmi("Hello", 60, min_tokens=60))
+    expected = models.reference(tiny.base, "Hello", 60, min_new_tokens=60, no_repeat_ngram_size=1)
+    assert answer.ids == expected != models.reference(tiny.base, "Hello", 60, min_new_tokens=60)
+    ignored = re.findall(r"generation_config.json's (\w+) is ignored", capsys.readouterr().out)
+    assert ignored == ["top_p", "suppress_tokens"]
+
+
+async def test_a_token_that_only_the_tokenizer_has_is_refused(tmp_path):
+    base = models.build(tmp_path / "base", vocab_size=260)
+    async with deploy(tmp_path / "dir", "torch", base, {}) as local:
+        answer = await local.ask(lmi("<unused>"))
+    assert answer.status == 400 and "the model lacks" in answer.error
 
 
 async def test_a_logits_processor_that_raises_fails_alone(tiny, tmp_path):

@@ -1,5 +1,6 @@
 """vLLM's arguments, renderers and parsers, and speculation."""
 
+import asyncio
 import json
 import os
 import random
@@ -12,8 +13,10 @@ import pytest
 from slotwise.core.errors import LoadError, RequestError
 from slotwise.core.types import Chat
 from slotwise.settings import load
-from tests.engines.conftest import request, start_engine, steps_of
+from tests.engines.conftest import request, steps_of
 from tests.support import models
+from tests.support.client import lmi
+from tests.support.deployments import deploy
 from tests.support.local import serving
 from tests.support.scripted import ScriptedEngine
 from tests.support.servers import VLLM_ON_CPU, write_model_dir
@@ -95,6 +98,17 @@ def test_adapters_are_sharded_on_the_releases_that_need_it(tiny, tmp_path, monke
         sharded(24, fully_sharded_loras="false")
 
 
+def test_a_release_newer_than_any_tried_is_named_at_load(monkeypatch):
+    from slotwise.engines.vllm import compat
+
+    warnings = []
+    monkeypatch.setattr(compat.log, "warning", lambda text, *_: warnings.append(text))
+    for newer in (0, 1):
+        monkeypatch.setattr("vllm.__version_tuple__", (0, compat.NEWEST_TRIED[1] + newer, 0))
+        compat.warn_if_untried()
+        assert len(warnings) == newer
+
+
 def test_mistrals_own_tokenizer_renders_its_chats(tiny, tmp_path):
     import mistral_common
     from mistral_common.protocol.instruct.request import ChatCompletionRequest
@@ -174,18 +188,21 @@ async def test_however_it_is_chunked_the_stream_adds_up_to_the_whole(tiny, tmp_p
             )  # it came as it was made
 
 
-async def test_speculation_carries_several_tokens_in_a_step(tiny, tmp_path):
+@pytest.mark.gpu_runner
+async def test_speculation_carries_several_tokens_in_a_step_beside_an_adapter(tiny, tmp_path):
     config = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}'
-    engine = await start_engine(tmp_path, tiny.base, **VLLM_ON_CPU, speculative_config=config)
-    try:
-        steps = await steps_of(
-            engine, request("AB" * 9, 24, options={"allowed_token_ids": [65, 66]})
+    prompt, allowed = "AB" * 9, [65, 66]
+    adapters = {"a": tiny.a}
+    async with deploy(tmp_path, "vllm", tiny.base, adapters, speculative_config=config) as local:
+        steps, adapted = await asyncio.gather(
+            steps_of(local.engine, request(prompt, 24, options={"allowed_token_ids": allowed})),
+            local.ask(lmi(prompt, 24, adapter_id="a", allowed_token_ids=allowed)),
         )
-    finally:
-        await engine.close()
-    expected = models.reference(
-        tiny.base, "AB" * 9, 24, prefix_allowed_tokens_fn=lambda *_: [65, 66]
+    of_base, of_adapter = (
+        models.reference(tiny.base, prompt, 24, path, prefix_allowed_tokens_fn=lambda *_: allowed)
+        for path in (None, tiny.a)
     )
-    assert [token for step in steps for token in step.token_ids] == expected
+    assert [token for step in steps for token in step.token_ids] == of_base
+    assert adapted.ids == of_adapter
     assert max(len(step.token_ids) for step in steps) > 1
-    assert "logit_bias" not in engine.info.options
+    assert "logit_bias" not in local.engine.info.options

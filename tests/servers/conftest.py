@@ -5,12 +5,13 @@ from tests.support.client import together
 from tests.support.servers import VLLM_ON_CPU, Server, write_model_dir
 
 
-def deployment(host, mode, engine):
+def deployment(host, mode, engine, gpu_runner=False):
     """Name a server for the `server` fixture, with the marks that it needs."""
     marks = [
         getattr(pytest.mark, name) for name in (host, engine) if name in ("djl", "vllm", "trtllm")
     ]
     marks += [pytest.mark.slow] * (engine != "scripted")
+    marks += [pytest.mark.gpu_runner] * gpu_runner
     return pytest.param((host, mode, engine), id=f"{host}-{mode}-{engine}", marks=marks)
 
 
@@ -75,7 +76,10 @@ def server(request, started):
     return started(request.param)
 
 
-def on(*names):
-    """Run a test on each of these shared servers, named as host-mode-engine."""
-    params = [deployment(*name.split("-")) for name in names]
+def on(*names, gpu_runner=None):
+    """Run a test on each of these shared servers, named as host-mode-engine.
+
+    The one named by `gpu_runner` is also tested on the model runner that vLLM uses on a GPU.
+    """
+    params = [deployment(*name.split("-"), name == gpu_runner) for name in names]
     return pytest.mark.parametrize("server", params, indirect=True)

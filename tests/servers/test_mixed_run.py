@@ -33,6 +33,7 @@ SELECTORS = [
     "djl-async-vllm",
     "native-async-vllm",
     "djl-rolling-trtllm",
+    gpu_runner="djl-rolling-vllm",
 )
 def test_32_staggered_requests_each_get_their_own_answer(server, tiny):
     chance = random.Random(3)

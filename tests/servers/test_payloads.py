@@ -12,7 +12,13 @@ from tests.servers.conftest import on
 from tests.support import djl, models
 from tests.support.client import lmi, post, together, wire_tensor
 
-engines = on("djl-rolling-torch", "native-async-torch", "djl-rolling-vllm", "native-async-vllm")
+engines = on(
+    "djl-rolling-torch",
+    "native-async-torch",
+    "djl-rolling-vllm",
+    "native-async-vllm",
+    gpu_runner="djl-rolling-vllm",
+)
 
 
 def embedded(value, **parameters):

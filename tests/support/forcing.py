@@ -1,5 +1,7 @@
 """Logits processors that make a model say the token ids in its request's `force`."""
 
+import os
+
 MODEL_PY = """
 import slotwise
 
@@ -10,4 +12,6 @@ def force(generated, logits):
         logits[int(wanted[len(generated)])] = 1e4
     return logits
 """
-FOR_VLLM = "tests.support.forcing_vllm:Force"
+# vLLM's two model runners have different interfaces for a processor.
+_CLASS = "ForceOnGpuRunner" if os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1" else "Force"
+FOR_VLLM = f"tests.support.forcing_vllm:{_CLASS}"

@@ -1,4 +1,4 @@
-"""The service on the scripted engine, in this process and without HTTP."""
+"""The service in this process and without HTTP, on the scripted engine unless told otherwise."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from unittest import mock
 
 import httpx
 
-from slotwise import app
+from slotwise import app, engines
 from slotwise.core.adapters.store import Store
 from slotwise.core.call import Incoming
 from slotwise.core.mailbox import Mailbox, error_body
@@ -54,6 +54,14 @@ async def until(probe):
             return
         await asyncio.sleep(0.002)
     raise AssertionError("it never became true")
+
+
+@contextlib.asynccontextmanager
+async def serving_for_real(model_dir):
+    """Serve on the engine that the model directory names."""
+    engine = await engines.load(load.for_native_host(model_dir, {}))
+    async with serving(model_dir, engine) as local:
+        yield local
 
 
 @contextlib.asynccontextmanager

@@ -121,9 +121,9 @@ def reference(base, prompt, count, adapter=None, **options):
 
 
 @torch.no_grad()
-def logprobs(base, ids):
+def logprobs(base, ids, adapter=None):
     """Return, for each position, the log-probabilities of the token after it."""
-    return load(base)(torch.tensor([ids])).logits[0].log_softmax(-1)
+    return load(base, adapter)(torch.tensor([ids])).logits[0].log_softmax(-1)
 
 
 @torch.no_grad()

@@ -19,7 +19,6 @@ import slotwise.engines
 from slotwise.core.checks import from_annotation
 from slotwise.core.errors import EngineDeadError, RequestError
 from slotwise.core.types import EngineInfo, Step
-from slotwise.engines.base import require_plain_lora
 
 EOS = 257
 
@@ -59,11 +58,10 @@ class ScriptedEngine:
             },
             refusals={"min_p": "set option.example"},
             model_config=config,
-            vet_adapter=require_plain_lora,
         )
         self.requests, self.running, self.adapters = [], set(), {}
         self.most_adapters = 0
-        self.dead = False
+        self.dead = self.working = False
 
     def _tokens(self, request, script):
         tokens = [token for token in request.token_ids if token < 256] or [63]
@@ -122,6 +120,9 @@ class ScriptedEngine:
     async def check_health(self):
         if self.dead:
             raise EngineDeadError("the script killed it")
+
+    async def is_working(self):
+        return self.working
 
     async def close(self):
         pass

@@ -23,7 +23,7 @@ MODES = {
 }
 VLLM_ON_CPU = {
     "llm_engine": "vllm",
-    "dtype": "fp32",
+    "dtype": os.environ.get("SLOTWISE_VLLM_DTYPE", "fp32"),
     "enforce_eager": "true",
     "max_model_len": 512,
     "max_num_batched_tokens": 512,
@@ -92,6 +92,8 @@ class Server:
             command = [python, "-m", module, "serve", str(model_dir), "--port", str(self.port)]
         variables.update(SMALL_MACHINE, PYTHONPATH=str(djl.ROOT), TMPDIR=str(self.scratch))
         environment = {**os.environ, **variables, "PYTHONUNBUFFERED": "1", **(env or {})}
+        if inherited := os.environ.get("PYTHONPATH"):  # it selects the vLLM release and runner
+            environment["PYTHONPATH"] = inherited + os.pathsep + environment["PYTHONPATH"]
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
         with (self.scratch / "log").open("wb") as log:
             self.process = psutil.Popen(

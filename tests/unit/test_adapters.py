@@ -8,18 +8,24 @@ import shutil
 import pytest
 import torch
 
-from slotwise.core.adapters.files import BadAdapterError, check_adapter
+from slotwise.core.adapters.checkpoint import Checkpoint
+from slotwise.core.adapters.files import BadAdapterError
+from slotwise.core.adapters.vetting import vet
 from slotwise.core.errors import RequestError
+from slotwise.settings import load
 from tests.support import models
 from tests.support.client import lmi
-from tests.support.local import until
+from tests.support.local import serving, until
+from tests.support.scripted import ScriptedEngine
+from tests.support.servers import write_model_dir
 
 KEY = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
 LONG = {"ignore_eos": True, "custom_data": {"pause": 0.002}}
 
 
-def config_of(tiny, **changes):
-    return {**json.loads((tiny.base / "config.json").read_text()), **changes}
+def check_adapter(folder, base, engine="vllm"):
+    model_dir = write_model_dir(folder.parent / "dir", model_id=base, llm_engine=engine)
+    return vet(folder, load.for_native_host(model_dir, {}), Checkpoint.open(str(base), None))
 
 
 @pytest.mark.parametrize(
@@ -46,11 +52,15 @@ def config_of(tiny, **changes):
         ({"r": 17}, "rank 17 is above option.max_lora_rank=16"),
         ({"peft_type": "IA3"}, "not LORA"),
         ({"lora_alpha": None}, "lora_alpha"),
+        ({"lora_alpha": 10**400}, "lora_alpha"),
+        ({"init_lora_weights": "pissa_niter_4"}, "changes the base"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"tensors": lambda t: {**t, "model.norm.weight": torch.ones(128)}}, "not a LoRA weight"),
     ],
 )
 def test_bad_adapters_are_refused_with_the_numbers(tiny, tmp_path, change, words):
     with pytest.raises(BadAdapterError, match=words):
-        check_adapter(models.altered(tiny.a, tmp_path / "x", **change), config_of(tiny), 16)
+        check_adapter(models.altered(tiny.a, tmp_path / "x", **change), tiny.base)
 
 
 @pytest.mark.parametrize("keep", [0, 5, 100, -10])
@@ -58,23 +68,86 @@ def test_a_cut_file_is_refused(tiny, tmp_path, keep):
     file = models.altered(tiny.a, tmp_path / "x") / "adapter_model.safetensors"
     file.write_bytes(file.read_bytes()[:keep])
     with pytest.raises(BadAdapterError, match="cannot be read"):
-        check_adapter(file.parent, config_of(tiny), 16)
+        check_adapter(file.parent, tiny.base)
 
 
 def test_good_adapters_are_never_refused(tiny, tmp_path):
+    from safetensors.torch import load_file, save_file
+
     def experts(tensors):
         stacked = "base_model.model.model.layers.0.mlp.experts.lora_{}.weight"
         return {stacked.format("A"): torch.zeros(64, 128), stacked.format("B"): torch.zeros(99, 64)}
 
+    def rewritten(name, rename=None, **changes):
+        folder = shutil.copytree(tiny.base, tmp_path / name)
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps({**config, **changes}))
+        if rename:
+            weights = load_file(folder / "model.safetensors")
+            save_file(dict(map(rename, weights.items())), folder / "model.safetensors")
+        return folder
+
+    def as_gptq(item):
+        key, tensor = item
+        if "_proj" not in key:
+            return key, tensor.clone()
+        rows, columns = tensor.shape
+        return key.replace("weight", "qweight"), torch.zeros(columns // 8, rows, dtype=torch.int32)
+
+    gptq = rewritten("gptq", as_gptq, quantization_config={"quant_method": "gptq", "bits": 4})
+    mixtral = models.build(tmp_path / "mixtral", "mixtral", num_local_experts=2)
     accepted = [
-        (models.build_adapter(tiny.base, tmp_path / "bin", 1, binary=True), {}),
-        (tiny.a, {"quantization_config": {"quant_method": "gptq", "bits": 4}}),
-        (tiny.a, {"model_type": "from_next_year", "hidden_size": 7}),
-        (tiny.a, {"model_type": "qwen3_moe", "intermediate_size": 7}),
-        (models.altered(tiny.a, tmp_path / "moe", experts), {"model_type": "mixtral"}),
+        (models.build_adapter(tiny.base, tmp_path / "bin", 1, binary=True), tiny.base, 8),
+        (models.altered(tiny.a, tmp_path / "one"), gptq, 8),
+        (models.altered(tiny.a, tmp_path / "two"), rewritten("new", model_type="next_year"), 8),
+        (models.altered(tiny.a, tmp_path / "moe", experts), mixtral, 1),
     ]
-    assert [check_adapter(path, config_of(tiny, **c), 16) for path, c in accepted] == [None] * 5
+    for adapter, base, layers in accepted:
+        assert len(check_adapter(adapter, base)) == layers
     assert (tmp_path / "bin" / "adapter_model.bin").is_file()
+
+
+async def test_one_unreadable_adapter_does_not_stop_the_load(tiny, tmp_path):
+    huge = models.altered(tiny.b, tmp_path / "huge", lora_alpha=10**400)
+    options = {"model_id": tiny.base, "llm_engine": "torch", "adapters": {"a": tiny.a, "b": huge}}
+    folder = write_model_dir(tmp_path / "model", "rolling", **options)
+    (folder / "adapters" / "loop").symlink_to("loop")  # not even root can read this
+    async with serving(folder) as service:
+        answers = [await service.ask(lmi("x", adapter_id=name)) for name in ("a", "b", "loop")]
+        assert [answer.status for answer in answers] == [200, 424, 424]
+        assert "lora_alpha" in answers[1].error
+        with pytest.raises(RequestError, match=r'adapter "long" is unusable') as refusal:
+            await service.adapters.register("long", "x" * 300)
+        assert refusal.value.status == 400
+
+
+async def test_an_adapters_own_chat_template_is_named_or_used(tiny, tmp_path, capsys):
+    own = models.altered(tiny.a, tmp_path / "own")
+    (own / "chat_template.jinja").write_text("Own {{ messages[0].content }}")
+    same = models.altered(tiny.a, tmp_path / "same")
+    (same / "chat_template.jinja").write_text(models.TEMPLATE)
+    options = {"model_id": tiny.base, "llm_engine": "torch", "adapters": {"own": own, "same": same}}
+    chat = {"messages": [{"role": "user", "content": "hi"}], "model": "own", "max_tokens": 1}
+    prompts = []
+    for use in ("false", "true"):
+        folder = write_model_dir(tmp_path / use, "async", use_adapter_chat_template=use, **options)
+        findings = [str(one) for one in load.inspect(folder, None, {}).findings]
+        warned = [finding for finding in findings if "own chat template" in finding]
+        async with serving(folder, ScriptedEngine(tiny.base, models.byte_tokenizer())) as service:
+            await service.ask(chat)
+            prompts.append(service.engine.requests[0].token_ids)
+        logged = capsys.readouterr().out.count("adapter own: it has its own chat template")
+        assert len(warned) == logged == (use == "false")
+    assert prompts == [models.ids_of("user: hi\nassistant:"), list(b"Own hi")]
+
+
+@pytest.mark.parametrize("field", ["adapter", "adapters", "model"])
+async def test_a_hooks_choice_wins_over_the_sagemaker_header(local, tiny, field):
+    hook = f"import slotwise\n@slotwise.on_request\ndef f(b): return {{**b, '{field}': 'a'}}"
+    header = {"X-Amzn-SageMaker-Adapter-Identifier": "b"}
+    async with local(adapters={"a": tiny.a, "b": tiny.b}, model_py=hook) as service:
+        assert (await service.ask({"inputs": "x"}, header)).text == "11:x"
+        assert (await service.ask({"inputs": "x", field: "a"}, header)).text == "11:x"
 
 
 async def test_choices(local, tiny):

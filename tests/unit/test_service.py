@@ -206,3 +206,13 @@ async def test_the_native_host_lets_go_of_a_reply_that_is_never_read(local, monk
             await route(scope, inbox.get, None)
         await asyncio.wait([stuck])
     assert stuck.cancelled() and budget.held == 0
+
+
+async def test_a_silent_engine_that_is_still_working_is_not_declared_dead(local, capsys):
+    async with local(stall_timeout=0.02) as service:
+        service.engine.working = True
+        _, answer = service.start(lmi("hi", custom_data={"hang_at": 0}))
+        await until(lambda: "the engine is still working" in capsys.readouterr().out)
+        assert await service.service.watchdog.healthy() and not answer.done()
+        service.engine.working = False
+        assert (await answer).status == 503

@@ -220,7 +220,7 @@ class Admission:
                         )
 
     def _check_token_ids(self, name: str, token_ids: list[int]) -> None:
-        """A tokenizer may have more tokens than its model, and one of those spoils a GPU's state."""
+        """A tokenizer may have more tokens than its model, and those crash a GPU."""
         highest = max(token_ids, default=0)
         if highest >= self._info.vocab_size:
             piece = show(self.vocabulary.piece(highest))

@@ -16,7 +16,9 @@ INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
 
 def wrong(name: str, expected: str, value: object) -> RequestError:
-    return RequestError(f"{name} must be {expected}, got {show(value)}", param=name)
+    """`name` is a field, or a phrase that ends with one, such as "each key of logit_bias"."""
+    param = name.rpartition(" ")[2] if name.startswith("each ") else name
+    return RequestError(f"{name} must be {expected}, got {show(value)}", param=param)
 
 
 def _number(value: object) -> int | float | None:

@@ -21,8 +21,8 @@ _NOT_APPLIED: Json = {
     **dict.fromkeys(("min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0),
     **dict.fromkeys(("penalty_alpha", "top_h", "encoder_no_repeat_ngram_size"), 0),
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), 0),
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"), []),
-    **dict.fromkeys(("sequence_bias", "stop_strings", "force_words_ids"), []),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids")),
+    **dict.fromkeys(("sequence_bias", "stop_strings", "force_words_ids")),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "watermarking_config")),
     **dict.fromkeys(("exponential_decay_length_penalty", "dola_layers", "max_time")),
 }
@@ -38,7 +38,7 @@ def checked_defaults(info: EngineInfo) -> Json:
     }
     defaults = {}
     for name, value in info.generation_config.items():
-        if value is None:
+        if value in (None, []):
             continue
         try:
             if name in checks:

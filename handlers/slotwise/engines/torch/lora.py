@@ -49,7 +49,7 @@ def _size(module: Any) -> LayerSize | None:
 
 
 class Lora:
-    """`sizes`, `weight` and `read` may run on any thread. The rest runs between the engine's steps."""
+    """`sizes`, `weight` and `read` may run on any thread. The rest runs between steps."""
 
     def __init__(self, model: Any) -> None:
         self._model = model

@@ -159,7 +159,7 @@ class Model:
         return len(batched), size
 
     def check_devices(self) -> None:
-        """Raise if a CUDA fault has spoilt a device's context, which lasts until the process ends."""
+        """Raise if a CUDA fault has spoilt a device's context. Only a restart repairs that."""
         for device in self._cache_bytes:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)

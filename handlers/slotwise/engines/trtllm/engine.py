@@ -12,10 +12,9 @@ from typing import Any
 import transformers
 from tensorrt_llm.executor import LoRARequest
 
-from slotwise.core.adapters.files import LORA_KEY, tensor_names
 from slotwise.core.errors import EngineDeadError, LoadError, RequestError, describe
 from slotwise.core.types import Adapter, EngineInfo, Json, Ranked, Request, Sink, Step
-from slotwise.engines.base import Inbox, accepted, end_tokens, require_plain_lora
+from slotwise.engines.base import Inbox, accepted, end_tokens
 from slotwise.engines.trtllm import arguments, compat, parts, prompt_scores, sampling
 from slotwise.settings.model import Settings
 
@@ -257,18 +256,14 @@ class TrtllmEngine:
         """The worker loads it on first use."""
 
     def _vet(self, adapter: Adapter) -> None:
-        """A bad adapter would kill the worker."""
-        unsupported = ("rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias")
-        require_plain_lora(adapter, also=unsupported)
-        for key in tensor_names(adapter.path):
-            match = LORA_KEY.fullmatch(key)
-            name = match[1].rpartition(".")[2] if match else ""
-            if not match or name in ("embed_tokens", "lm_head"):
-                raise ValueError(f"TensorRT-LLM would leave out its {key}")
-            if "expert" not in key and _MODULES.get(name, "") not in (
-                "",
-                *(self._lora_modules or ()),
-            ):
+        """A layer outside lora_target_modules would kill the worker, or be left out."""
+        for layer in sorted(adapter.layers):
+            name = layer.rpartition(".")[2]
+            if "expert" in layer:
+                continue
+            if name not in _MODULES:
+                raise ValueError(f"TensorRT-LLM would leave out its {layer}")
+            if _MODULES[name] not in (self._lora_modules or ()):
                 raise ValueError(
                     f"its {name} needs {_MODULES[name]} in lora_config's lora_target_modules"
                 )
@@ -279,6 +274,9 @@ class TrtllmEngine:
     async def check_health(self) -> None:
         if reason := self._death():
             raise EngineDeadError(reason)
+
+    async def is_working(self) -> bool:
+        return False  # it has no call that would tell a long step from a stuck one
 
     async def close(self) -> None:
         self._watchdog.cancel()

@@ -72,6 +72,11 @@ def limits(config: Any) -> EngineLimits:
     )
 
 
+def reason(error: Exception) -> str:
+    """Return a validation error's message without the caller's value, which vLLM appends."""
+    return str(error).partition(" (parameter=")[0]
+
+
 def redirect_collector(collector: Any, put: Callable[[Any], None]) -> None:
     """A monkeypatch: vLLM calls `put` with each output, where it would queue it and wake a task."""
     collector.put = put

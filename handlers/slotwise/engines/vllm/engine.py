@@ -78,7 +78,8 @@ class VllmEngine:
         if not begun and kinds & {"ValueError", "TypeError", "VLLMClientError"}:
             param = request.guide.source if request.guide else None
             param = getattr(error, "parameter", None) or param
-            return RequestError(f"vLLM refuses {param or 'the request'}: {error}", param=param)
+            message = f"vLLM refuses {param or 'the request'}: {compat.reason(error)}"
+            return RequestError(message, param=param)
         return RequestError(f"vLLM failed: {describe(error)}", getattr(error, "http_status", 500))
 
     async def generate(self, request: Request, sink: Sink) -> None:
@@ -145,7 +146,7 @@ async def load(settings: Settings) -> VllmEngine:
         raise LoadError(f"vLLM did not start: {describe(error)}") from error
     try:
         envs.enable_envs_cache()  # as its own processes do; else it reads a variable every token
-        refusal = await lora.prompt_logprobs_refusal(llm) if settings.enable_lora else None
+        refusal = await lora.guard_head(llm) if settings.enable_lora else None
         log.info(
             "vLLM %s: model runner %s; adapters are checked against the %s; prompt logprobs are %s",
             vllm.__version__,

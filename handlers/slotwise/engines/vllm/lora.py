@@ -91,8 +91,8 @@ def check_config(llm: Any, adapter: Adapter) -> None:
             raise ValueError(f"this vLLM ignores its {name}")
 
 
-async def prompt_logprobs_refusal(llm: Any) -> str | None:
-    """Make prompt logprobs safe beside lm_head's LoRA, or else say why they are refused."""
+async def guard_head(llm: Any) -> str | None:
+    """Make lm_head's LoRA safe. If prompt logprobs cannot be served beside it, say why."""
     config = llm.vllm_config.lora_config
     if config.target_modules is not None:
         adapts_head = any("lm_head" in name for name in config.target_modules)
@@ -102,7 +102,7 @@ async def prompt_logprobs_refusal(llm: Any) -> str | None:
         return None
     if compat.EMBEDDING_LORA_IS_OPT_IN:
         return f"vLLM refuses it while adapters may change lm_head; see option.{_EMBEDDING_OPTION}"
-    if has_extension(llm) and all(await llm.collective_rpc("slotwise_allow_prompt_logprobs")):
+    if has_extension(llm) and all(await llm.collective_rpc("slotwise_guard_head")):
         return None
     return "it would crash vLLM's LoRA; leave lm_head out of option.lora_target_modules"
 
@@ -138,6 +138,8 @@ class LoadedLayers:
             config, "enable_embedding_modules", True
         ):
             return f"; set option.{_EMBEDDING_OPTION}=true"
+        if is_head(layer) and self._llm.vllm_config.speculative_config:
+            return "; with option.speculative_config, lm_head can be adapted only from vLLM 0.35"
         if layer.endswith((".experts", ".experts.base_layer")):
             return "; its experts are stacked, so set option.enable_mixed_moe_lora_format=true"
         if config.target_modules:

@@ -11,6 +11,7 @@ from slotwise.core.checks import Check, from_annotation
 from slotwise.core.errors import RequestError
 from slotwise.core.options import CORE_NAMES, FEATURES
 from slotwise.core.types import Request
+from slotwise.engines.vllm import compat
 
 _NOT_RETURNED = "its result has no place in any reply"
 _UNRETURNED = ("prompt_logprob_token_ids", "prompt_logprob_start", "routed_experts_prompt_start")
@@ -53,7 +54,8 @@ class BadWordSpeller:
             with self._lock:
                 params.update_from_tokenizer(self._tokenizer)
         except Exception as error:  # the class of its validation error differs between releases
-            raise RequestError(f"vLLM refuses bad_words: {error}", param="bad_words") from None
+            message = f"vLLM refuses bad_words: {compat.reason(error)}"
+            raise RequestError(message, param="bad_words") from None
         return list(params.bad_words_token_ids)
 
 

@@ -4,6 +4,7 @@ Like `compat.py`, this depends on vLLM's private names. It is used only when LoR
 """
 
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -35,7 +36,7 @@ def _vllm_name(model: Any, layer: str) -> str:
 
 def _sizes(wrapper: Any, parts: int, vocab_size: int) -> list[_Size]:
     """Return the whole size, before any sharding, of each layer that vLLM has packed into one."""
-    layer = getattr(wrapper, "base_layer", None)
+    layer: Any = getattr(wrapper, "base_layer", None)
     if type(wrapper).__name__ == "LogitsProcessorWithLoRA":
         return [(wrapper.hidden_size, vocab_size)]
     if hasattr(layer, "org_vocab_size"):
@@ -79,10 +80,29 @@ def _is_in_media_encoder(manager: Any, name: str) -> bool:
     return any(f"{parent}.{candidate}" in modules for candidate in (leaf, *packed))
 
 
+def _head_wrappers(manager: Any) -> dict[str, Any]:
+    return {
+        name: wrapper
+        for name, wrapper in manager.modules.items()
+        if type(wrapper).__name__ == "LogitsProcessorWithLoRA"
+    }
+
+
+def _speculation_breaks_head_lora(runner: Any) -> bool:
+    """Before 0.35, runner V2 gives lm_head one adapter index for a request and all its drafts."""
+    if runner.speculative_config is None or not hasattr(runner, "lora_state"):
+        return False
+    return "num_logits" not in inspect.signature(runner.lora_state.make_lora_inputs).parameters
+
+
+def _unchanged(logits: Any, *_: Any, **__: Any) -> Any:
+    return logits
+
+
 def _without_head_lora(compute: Callable[..., Any], punica: Any) -> Callable[..., Any]:
     @functools.wraps(compute)
     def patched(*arguments: Any, **keywords: Any) -> Any:
-        punica.add_lora_logits = lambda logits, *_, **__: logits
+        punica.add_lora_logits = _unchanged
         try:
             return compute(*arguments, **keywords)
         finally:
@@ -103,7 +123,11 @@ class Extension(_UsersExtension):  # type: ignore[misc]
         # vLLM's own lookup is asked, with each layer's name standing in for its weights.
         stand_in = LoRAModel(1, 1, {name: layer for layer, name in names.items()})
         found = {}
-        for name, size in _adaptable_layers(manager).items():
+        adaptable = _adaptable_layers(manager)
+        if _speculation_breaks_head_lora(self.model_runner):
+            for name in _head_wrappers(manager):
+                del adaptable[name]
+        for name, size in adaptable.items():
             if layer := manager._get_lora_layer_weights(stand_in, name):
                 found[layer] = size
         for layer, name in names.items():
@@ -111,19 +135,19 @@ class Extension(_UsersExtension):  # type: ignore[misc]
                 found[layer] = None
         return found
 
-    def slotwise_allow_prompt_logprobs(self) -> bool:
-        """A monkeypatch: keep lm_head's LoRA out of prompt logprobs. Say whether they are safe.
+    def slotwise_guard_head(self) -> bool:
+        """A monkeypatch: keep lm_head's LoRA from rows that it has no adapter index for.
 
-        That LoRA is indexed by the rows being sampled. Prompt logprobs pass it other rows, so it
-        would apply a neighbour's adapter, or crash.
+        It is indexed by the rows being sampled. Prompt logprobs and, on some releases, draft
+        tokens pass it other rows, so it would apply a neighbour's adapter, or crash. Return
+        whether prompt logprobs are now safe.
         """
         runner = self.model_runner
-        heads = [
-            wrapper
-            for wrapper in _manager(self).modules.values()
-            if type(wrapper).__name__ == "LogitsProcessorWithLoRA"
-        ]
+        heads = list(_head_wrappers(_manager(self)).values())
         if not heads:
+            return True
+        if _speculation_breaks_head_lora(runner):
+            heads[0].punica_wrapper.add_lora_logits = _unchanged
             return True
         for owner, method in (
             (getattr(runner, "prompt_logprobs_worker", None), "compute_prompt_logprobs"),  # V2

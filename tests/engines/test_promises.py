@@ -1,0 +1,138 @@
+"""Requests and adapters that once killed an engine, or got another's weights, on real engines."""
+
+import asyncio
+import json
+
+import pytest
+
+from slotwise.core.errors import RequestError
+from tests.fuzz.search import search
+from tests.support import models
+from tests.support.client import lmi
+from tests.support.deployments import ENGINES, ON_GPU_RUNNER, deploy
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+async def deployed(request, wide, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deployed")
+    async with deploy(folder, request.param, wide.base, wide.adapters) as local:
+        yield local
+
+
+async def beside_a_neighbour(local, body):
+    neighbour = await local.begun(lmi("Neighbour", 10, True, adapter_id="a"))
+    answer = await local.ask(body)
+    assert (await neighbour).ids == models.reference(
+        local.base, "Neighbour", 10, local.sources["a"]
+    )
+    return answer
+
+
+def has_fixed_tables(local):
+    return local.engine.info.name == "vllm" and ON_GPU_RUNNER
+
+
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [
+        ({"min_tokens": 2, "stop_token_ids": list(range(300, 497))}, 128),
+        ({"min_tokens": 2, "stop_token_ids": list(range(300, 427))}, 128),  # and two end tokens
+        ({"allowed_token_ids": list(range(1497))}, 1024),
+        ({"bad_words": [f"w{index}" for index in range(129)]}, 128),
+        ({"bad_words": ["x" * 600, "y" * 600]}, 1024),
+    ],
+)
+async def test_what_overflows_a_samplers_table_is_refused_or_served(deployed, options, limit):
+    answer = await beside_a_neighbour(deployed, lmi("Hi", 3, **options))
+    if has_fixed_tables(deployed) or answer.status != 200:  # V1 has some of these limits too
+        assert answer.status == 400 and f" is {limit}" in answer.error
+        assert list(options)[-1] in answer.error
+    else:
+        assert len(answer.ids) == 3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"min_tokens": 2, "stop_token_ids": list(range(300, 426))},
+        {"stop_token_ids": list(range(300, 1324))},
+        {"allowed_token_ids": list(range(1024))},
+        {"logit_bias": dict.fromkeys(range(1024), 1)},
+    ],
+)
+async def test_what_just_fits_is_served(deployed, options):
+    assert (await beside_a_neighbour(deployed, lmi("Hi", 3, **options))).ids
+
+
+@pytest.mark.parametrize("adapter", ["", "b", "head"])
+async def test_a_prompt_is_scored_beside_adapters(deployed, adapter):
+    prompt = models.ids_of("Score this prompt")
+    body = {"prompt": prompt, "max_tokens": 1, "echo": True, "logprobs": 1, "adapter": adapter}
+    head = await deployed.begun(lmi("Head", 10, True, adapter_id="head"))
+    answer = await beside_a_neighbour(deployed, body)
+    assert (await head).ids == models.reference(deployed.base, "Head", 10, deployed.sources["head"])
+    info = deployed.engine.info
+    if info.name == "vllm" and (adapter == "head" or "prompt_logprobs" in info.refusals):
+        assert answer.status == 400 and "lm_head" in answer.error
+        return
+    expected = models.logprobs(deployed.base, prompt, deployed.sources.get(adapter))
+    scores = answer.json["choices"][0]["logprobs"]["token_logprobs"][1:-1]
+    wanted = [float(expected[at, token]) for at, token in enumerate(prompt[1:])]
+    assert scores == pytest.approx(wanted, abs=2e-3)
+
+
+async def test_options_that_leave_no_token_are_refused(deployed):
+    for options in (
+        {"allowed_token_ids": [models.EOS], "min_tokens": 3},
+        {"allowed_token_ids": [65], "bad_words": ["A"]},
+        {"allowed_token_ids": [65], "bad_words": ["AA"]},  # known only at the second token
+    ):
+        answer = await beside_a_neighbour(deployed, lmi("Hi", 4, **options))
+        assert answer.status == 400 and "no token to choose" in answer.error
+
+
+async def test_the_generation_configs_top_k_of_minus_one_is_no_limit(deployed):
+    body = {"prompt": "Hi", "max_tokens": 1, "n": 12, "temperature": 2, "return_token_ids": True}
+    choices = (await deployed.ask({**body, "seed": 1})).json["choices"]
+    assert len({choice["token_ids"][0] for choice in choices}) > 1
+
+
+def _nested(key):
+    return key.replace("model.model.layers", "model.model.language_model.layers")
+
+
+def _changed_head(tensors):
+    tensors["base_model.model.lm_head.base_layer.weight"][65] += 1
+    return tensors
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda tensors: {_nested(key): one for key, one in tensors.items()}, "language_model"),
+        (_changed_head, "replaces a base weight"),
+    ],
+)
+async def test_an_adapter_that_would_apply_in_part_is_refused(deployed, tmp_path, change, words):
+    folder = models.altered(deployed.sources["head"], tmp_path / "part", change)
+    with pytest.raises(RequestError, match=words):
+        await deployed.adapters.register("part", str(folder))
+    assert (await deployed.ask(lmi("Hi", adapter_id="part"))).status == 404
+
+
+async def test_adapters_on_the_embedding_and_head_equal_peft_in_a_mixed_batch(deployed):
+    names = ["head", "", "a", "head"]
+    answers = await asyncio.gather(*(deployed.ask(lmi("Hello", adapter_id=name)) for name in names))
+    sources = [deployed.sources.get(name) for name in names]
+    expected = [models.reference(deployed.base, "Hello", 8, source) for source in sources]
+    assert [answer.ids for answer in answers] == expected
+
+
+async def test_a_request_that_names_a_token_outside_the_model_reaches_no_engine(deployed):
+    answer = await beside_a_neighbour(deployed, json.dumps(lmi([65, 2048])).encode())
+    assert answer.status == 400 and "2047" in answer.error
+
+
+async def test_a_short_seeded_search_finds_nothing(deployed):
+    statuses = await search(deployed, seed=0, examples=20 if ON_GPU_RUNNER else 60)
+    assert statuses[200] > 10 and statuses[400]
