@@ -26,7 +26,13 @@ def _use_torch_for_top_k(module):
     module.HAS_TRITON = False
 
 
+def _use_cpu_kernel_for_experts(module):
+    """With LoRA on, vLLM chooses a kernel for experts that needs CUDA, even if none is adapted."""
+    module.FusedMoEConfig.is_lora_enabled = property(lambda _: False, lambda *_: None)
+
+
 _PATCHES = {
+    "vllm.model_executor.layers.fused_moe.config": _use_cpu_kernel_for_experts,
     "triton.backends": _add_cpu_backend,
     "vllm.v1.sample.ops.topk_topp_sampler": _use_torch_for_top_k,
 }

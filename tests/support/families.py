@@ -1,10 +1,12 @@
 """Model families with adapters that peft saved, and the check that each is applied whole."""
 
 import asyncio
+import re
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from slotwise.core.errors import RequestError
 from slotwise.settings import load
@@ -23,6 +25,11 @@ FAMILIES = {
     "mixtral": ({"num_local_experts": 4}, ATTENTION),
     "gemma3": ({}, r".*language_model.*\.(q_proj|v_proj|down_proj)"),
     "quantised": ({}, ATTENTION + MLP),
+}
+# vLLM's CPU build has no LoRA kernel for experts, and no 4-bit kernel for float32.
+ON_VLLM = {
+    "mixtral": {"lora_target_modules": " ".join([*ATTENTION, "qkv_proj"])},
+    "quantised": {"dtype": "bf16"},
 }
 
 
@@ -47,6 +54,13 @@ def _multimodal(folder):
     model = transformers.AutoModelForCausalLM.from_config(config)
     model.generation_config.eos_token_id = [models.EOS, models.SECOND_EOS]
     model.save_pretrained(folder / "base")
+    # The published checkpoints have this level, which transformers no longer writes.
+    file = folder / "base" / "model.safetensors"
+    nested = {
+        re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", key): one.clone()
+        for key, one in load_file(file).items()
+    }
+    save_file(nested, file, {"format": "pt"})
     images = transformers.Gemma3ImageProcessor(size={"height": 28, "width": 28})
     transformers.Gemma3Processor(images, tokenizer, image_seq_length=4).save_pretrained(
         folder / "base"
@@ -55,29 +69,29 @@ def _multimodal(folder):
 
 
 def _quantised(folder):
-    """Return a checkpoint with int8 weights, and the same values as an ordinary checkpoint."""
-    from safetensors.torch import load_file, save_file
-
+    """Return a checkpoint with 4-bit weights, and the same values as an ordinary checkpoint."""
     base, plain = models.build(folder / "base"), models.build(folder / "plain")
     packed, rounded = {}, load_file(base / "model.safetensors")
     for key, weight in dict(rounded).items():
-        packed[key] = weight.clone()
-        if "_proj" in key:
-            scale = packed[f"{key}_scale"] = weight.abs().amax(1, keepdim=True) / 127
-            packed[key] = (weight / scale).round().to(torch.int8)
-            rounded[key] = packed[key] * scale
+        if "_proj" not in key:
+            packed[key] = weight.clone()
+            continue
+        groups = weight.unflatten(1, (-1, 128))
+        scale = (groups.abs().amax(2, keepdim=True) / 7).bfloat16().float()
+        levels = (groups / scale).round()
+        rounded[key] = (levels * scale).flatten(1)
+        nibbles = (levels.flatten(1).long() + 8).unflatten(1, (-1, 8)) << torch.arange(0, 32, 4)
+        packed[f"{key}_packed"] = nibbles.sum(2).to(torch.int32)
+        packed[f"{key}_scale"] = scale[..., 0].contiguous()
+        packed[f"{key}_shape"] = torch.tensor(weight.shape)
     save_file(packed, base / "model.safetensors", {"format": "pt"})
     save_file(rounded, plain / "model.safetensors", {"format": "pt"})
-    integers = {"num_bits": 8, "type": "int", "symmetric": True}
-    group = {
-        "targets": ["Linear"],
-        "weights": {**integers, "strategy": "channel"},
-        "input_activations": {**integers, "strategy": "token", "dynamic": True},
-    }
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
+    group = {"targets": ["Linear"], "weights": {**weights, "symmetric": True}}
     config = transformers.AutoConfig.from_pretrained(base)
     config.quantization_config = {
         "quant_method": "compressed-tensors",
-        "format": "int-quantized",
+        "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": {"all": group},
         "ignore": ["lm_head"],
@@ -113,7 +127,8 @@ async def check_family(folder, engine, family):
     sound = models.build_adapter(plain, folder / "sound", 5, target_modules=targets)
     misnamed = models.altered(sound, folder / "misnamed", _misname_one_layer)
     adapters = {"sound": sound, "misnamed": misnamed}
-    async with deploy(folder / "dir", engine, base, adapters) as local:
+    options = ON_VLLM.get(family, {}) if engine == "vllm" else {}
+    async with deploy(folder / "dir", engine, base, adapters, **options) as local:
         bodies = [lmi("Hello", 8, top_n_tokens=5, adapter_id=name) for name in ("", *adapters)]
         of_base, of_sound, refused = await asyncio.gather(*map(local.ask, bodies))
         with pytest.raises(RequestError, match="_x is not a layer"):
@@ -121,7 +136,7 @@ async def check_family(folder, engine, family):
     assert refused.status == 424 and "_x is not a layer" in refused.error
     (error,) = _errors_of_check(folder / "dir")
     assert "adapters/misnamed" in error and "_x is not a layer" in error
-    # A quantised model rounds its activations too, so its scores are only near the reference's.
+    # A quantised model may run in bfloat16, so its scores are only near the reference's.
     tolerance = 0.5 if family == "quantised" else 2e-3
     for answer, adapter, other in ((of_base, None, sound), (of_sound, sound, None)):
         scores = [token["logprob"] for token in answer.tokens]
