@@ -19,6 +19,7 @@ from slotwise.sagemaker import archive, aws, endpoint
 from slotwise.settings import load, sources
 from slotwise.settings.findings import Findings, masked
 
+_USUAL_WAIT = 3600
 _SECONDS_BEFORE_START_UP = 2400  # for SageMaker to find instances and fetch the image and model
 
 
@@ -132,9 +133,8 @@ def deploy(
     extra: Annotated[Path | None, _existing_file("JSON with more fields for the calls.")] = None,
     region: str | None = None,
     timeout: Annotated[
-        int | None,
-        typer.Option(help="Seconds to wait for the endpoint. Unset, 3600 or more for a slow load."),
-    ] = None,
+        int, typer.Option(help="Seconds to wait for the endpoint. A slow load extends the default.")
+    ] = _USUAL_WAIT,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the calls and stop.")] = False,
 ) -> None:
     """Check the settings, upload the model, and create or update a SageMaker endpoint."""
@@ -184,7 +184,7 @@ def deploy(
         typer.echo(
             f"Created the model and the endpoint config {config_name}. Waiting for {name} ..."
         )
-        if timeout is None:
+        if timeout == _USUAL_WAIT:
             start_up = calls[1][1]["ProductionVariants"][0].get(endpoint.START_UP, 0)
             timeout = _SECONDS_BEFORE_START_UP + max(start_up, endpoint.USUAL_START_UP)
         endpoint.wait(client, name, config_name, timeout)
