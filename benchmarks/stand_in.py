@@ -26,8 +26,8 @@ def _sleep_until_step(last: float) -> float:
 
 def slotwise_handler() -> Any:
     import slotwise.engines
-    from slotwise.core.types import EngineInfo, Request, Sink, Step
     from slotwise.engines.base import Inbox
+    from slotwise.protocol.engine import EngineInfo, Sequence, Sink, Step
 
     class Engine:
         def __init__(self, model: str) -> None:
@@ -55,7 +55,7 @@ def slotwise_handler() -> Any:
                         )
                     )
 
-        async def generate(self, request: Request, sink: Sink) -> None:
+        async def generate(self, request: Sequence, sink: Sink) -> None:
             inbox = Inbox(sink)
             if "hang" not in request.context.additional_information:
                 self._running[inbox] = [0, request.max_tokens]

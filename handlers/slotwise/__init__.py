@@ -6,13 +6,8 @@ The names below are the whole public Python interface, for use in a model.py.
 import os
 import sys
 
-from slotwise.core.hooks import (
-    RequestContext,
-    current_request,
-    logits_processor,
-    on_reply,
-    on_request,
-)
+from slotwise.common.context import RequestContext, current_request
+from slotwise.usercode.marks import logits_processor, on_reply, on_request
 
 __all__ = ["RequestContext", "current_request", "logits_processor", "on_reply", "on_request"]
 __version__ = "0.1.0"

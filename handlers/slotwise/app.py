@@ -7,13 +7,13 @@ import sys
 import time
 
 from slotwise import engines
-from slotwise.core.adapters.registry import Registry
-from slotwise.core.adapters.store import Store
-from slotwise.core.generation_config import checked_defaults
-from slotwise.core.logs import log
-from slotwise.core.processes import Reaper
-from slotwise.core.service import Service
+from slotwise.adapters.registry import Registry
+from slotwise.adapters.store import Store
+from slotwise.admission.generation_config import checked_defaults
+from slotwise.common.logs import log
+from slotwise.common.processes import Reaper
 from slotwise.dialects.router import Router
+from slotwise.service.service import Service
 from slotwise.settings.findings import masked
 from slotwise.settings.model import OUTPUT_FORMATS, Settings
 from slotwise.usercode.discovery import discover

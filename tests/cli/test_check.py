@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from slotwise.core.errors import LoadError
+from slotwise.common.errors import LoadError
 from slotwise.sagemaker.environment import VARIABLES
 from slotwise.settings import engine_keys, load
 from tests.support import djl, models

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from slotwise.cli.invoke import read_extras
-from slotwise.core.errors import LoadError
+from slotwise.common.errors import LoadError
 from tests.servers.conftest import new_server
 from tests.support.client import post
 

@@ -5,8 +5,8 @@ import uuid
 import pytest
 
 from slotwise import engines
-from slotwise.core.hooks import RequestContext
-from slotwise.core.types import Request
+from slotwise.common.context import RequestContext
+from slotwise.protocol.engine import Sequence
 from slotwise.settings import load
 from tests.support import models, trtllm
 from tests.support.servers import write_model_dir
@@ -15,7 +15,7 @@ from tests.support.servers import write_model_dir
 def request(prompt, count=8, **fields):
     ids = models.ids_of(prompt) if isinstance(prompt, str) else prompt
     key = uuid.uuid4().hex
-    return Request(key, RequestContext(key), ids, count, **fields)
+    return Sequence(key, RequestContext(key), ids, count, **fields)
 
 
 async def steps_of(engine, one):

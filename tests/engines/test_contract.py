@@ -6,10 +6,11 @@ import json
 
 import pytest
 
-from slotwise.core.adapters.files import BadAdapterError
-from slotwise.core.adapters.vetting import vet
-from slotwise.core.errors import RequestError
-from slotwise.core.types import Adapter, Guide
+from slotwise.adapters.files import BadAdapterError
+from slotwise.adapters.vetting import vet
+from slotwise.common.errors import RequestError
+from slotwise.protocol.engine import Adapter
+from slotwise.protocol.jobs import Constraint
 from slotwise.settings import load
 from tests.engines.conftest import endless, request, start_engine, steps_of, tokens_of
 from tests.support import models, trtllm
@@ -147,7 +148,9 @@ async def test_seeds_and_penalties(engine, tiny):
 
 async def test_guides_and_a_bad_one_fails_alone(engine, tiny):
     async def said(kind, value):
-        tokens = await tokens_of(engine, request("Hi", 60, guide=Guide(kind, value, "the_field")))
+        tokens = await tokens_of(
+            engine, request("Hi", 60, constraint=Constraint(kind, value, "the_field"))
+        )
         return bytes(token for token in tokens if token < 256).decode()
 
     assert await said("choice", ["a.b", "c+d"]) in ("a.b", "c+d")
@@ -200,4 +203,4 @@ async def test_no_trace_after_an_abort_a_deadline_or_a_disconnect(
         local.service.stop_all(RequestError("the client closed the connection", 499))
         await answer
         await tokens_of(engine, request("Hi", 5))
-        assert held_by(engine) == local.service.watchdog.pulse.running == 0
+        assert held_by(engine) == local.service.watchdog.progress.running == 0

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from slotwise.core.errors import RequestError
+from slotwise.common.errors import RequestError
 from tests.fuzz.search import search
 from tests.support import models
 from tests.support.client import lmi

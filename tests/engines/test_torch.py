@@ -10,10 +10,10 @@ import shutil
 import pytest
 import torch
 
-from slotwise.core.errors import EngineDeadError, LoadError, RequestError
-from slotwise.core.types import Adapter
+from slotwise.common.errors import EngineDeadError, LoadError, RequestError
 from slotwise.engines.torch import placement
 from slotwise.engines.torch.sampling import Sampler
+from slotwise.protocol.engine import Adapter
 from slotwise.settings import load
 from slotwise.settings.model import TorchOptions
 from tests.engines.conftest import endless, request, start_engine, tokens_of

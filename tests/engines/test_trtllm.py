@@ -7,8 +7,9 @@ import logging
 
 import pytest
 
-from slotwise.core.errors import EngineDeadError, LoadError, RequestError
-from slotwise.core.types import Adapter, Guide
+from slotwise.common.errors import EngineDeadError, LoadError, RequestError
+from slotwise.protocol.engine import Adapter
+from slotwise.protocol.jobs import Constraint
 from slotwise.settings import load
 from tests.engines.conftest import endless, request, start_engine, steps_of, tokens_of
 from tests.support import models
@@ -304,7 +305,9 @@ async def test_min_tokens_counts_the_output_and_holds_back_every_end(served, opt
 
 
 async def test_min_tokens_that_cannot_be_kept_is_refused(served):
-    constrained = request("Hi", guide=Guide("regex", "a+", "regex"), options={"min_tokens": 3})
+    constrained = request(
+        "Hi", constraint=Constraint("regex", "a+", "regex"), options={"min_tokens": 3}
+    )
     async with served(guided_decoding_backend="xgrammar") as local:
         with pytest.raises(RequestError, match=r"min_tokens.*option\.sampler_type=TRTLLMSampler"):
             await tokens_of(local.engine, constrained)

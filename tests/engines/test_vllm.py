@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from slotwise.core.errors import LoadError, RequestError
-from slotwise.core.types import Chat
+from slotwise.common.errors import LoadError, RequestError
+from slotwise.protocol.jobs import Conversation
 from slotwise.settings import load
 from tests.engines.conftest import request, steps_of
 from tests.support import models
@@ -114,7 +114,8 @@ def test_mistrals_own_tokenizer_renders_its_chats(tiny, tmp_path):
     from mistral_common.protocol.instruct.request import ChatCompletionRequest
     from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-    from slotwise.core.text import Detokenizer, Vocabulary
+    from slotwise.text.detokenizer import Detokenizer
+    from slotwise.text.vocabulary import Vocabulary
 
     model = tmp_path / "model"
     model.mkdir()
@@ -126,7 +127,7 @@ def test_mistrals_own_tokenizer_renders_its_chats(tiny, tmp_path):
     messages = [{"role": "system", "content": "Be brief."}, *HELLO]
     theirs = MistralTokenizer.from_file(model / "tekken.json")
     expected = theirs.encode_chat_completion(ChatCompletionRequest.from_openai(messages)).tokens
-    assert render(Chat(messages), None).token_ids == expected
+    assert render(Conversation(messages), None).token_ids == expected
     vocabulary, text = Vocabulary(tokenizer), " Grüße 日本語 🙂!"
     stream = Detokenizer(vocabulary, True)
     assert "".join(map(stream.step, vocabulary.encode(text))) == text
@@ -136,14 +137,14 @@ def test_chats_that_cannot_be_rendered_are_refused_by_name(tiny, tmp_path):
     bare = shutil.copytree(tiny.base, tmp_path / "bare", ignore=shutil.ignore_patterns("*.jinja"))
     render, _ = chat_renderer(tmp_path, bare)
     with pytest.raises(RequestError, match="no chat template"):
-        render(Chat(HELLO), None)
+        render(Conversation(HELLO), None)
     with pytest.raises(RequestError, match=r"option\.tool_call_parser"):
-        render(Chat(HELLO, tools=[TOOL]), None)
+        render(Conversation(HELLO, tools=[TOOL]), None)
     render._model_config = types.SimpleNamespace(
         hf_config=types.SimpleNamespace(model_type="gpt_oss")
     )
     with pytest.raises(RequestError, match="GPT-OSS"):
-        render(Chat(HELLO), None)
+        render(Conversation(HELLO), None)
     with pytest.raises(LoadError, match="tool_call_parser"):
         chat_renderer(tmp_path, tiny.base, tool_call_parser="nonesuch")
 

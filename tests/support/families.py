@@ -8,8 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from slotwise.core.errors import RequestError
-from slotwise.settings import load
+from slotwise.common.errors import RequestError
+from slotwise.preflight.inspection import inspect
 from tests.support import models
 from tests.support.client import lmi
 from tests.support.deployments import deploy
@@ -106,7 +106,7 @@ def _misname_one_layer(tensors):
 
 
 def _errors_of_check(model_dir):
-    findings = load.inspect(model_dir, None, {}).findings.errors
+    findings = inspect(model_dir, None, {}).findings.errors
     return [str(finding) for finding in findings if "adapters/" in str(finding)]
 
 

@@ -10,9 +10,9 @@ from unittest import mock
 import httpx
 
 from slotwise import app, engines
-from slotwise.core.adapters.store import Store
-from slotwise.core.call import Incoming
-from slotwise.core.mailbox import Mailbox, error_body
+from slotwise.adapters.store import Store
+from slotwise.protocol.dialect import RawRequest
+from slotwise.service.buffer import ReplyBuffer, error_body
 from slotwise.settings import load
 from tests.support.client import Answer
 from tests.support.scripted import ScriptedEngine
@@ -26,25 +26,27 @@ class Local:
         """Submit a request. Returns its mailbox, and a future for its answer."""
         done = asyncio.get_running_loop().create_future()
 
-        def notify(box):
-            if box.done:
-                data = error_body(box.error) if box.error else box.take(1 << 30)[0]
-                status = box.error.status if box.error else 200
-                done.set_result(Answer(httpx.Response(status, headers=box.headers, content=data)))
+        def notify(buffer):
+            if buffer.done:
+                data = error_body(buffer.error) if buffer.error else buffer.take(1 << 30)[0]
+                status = buffer.error.status if buffer.error else 200
+                done.set_result(
+                    Answer(httpx.Response(status, headers=buffer.headers, content=data))
+                )
 
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        box = Mailbox(notify)
+        buffer = ReplyBuffer(notify)
         lowered = {name.lower(): value for name, value in (headers or {}).items()}
-        self.service.submit(Incoming(lowered, data, route), box)
-        return box, done
+        self.service.submit(RawRequest(lowered, data, route), buffer)
+        return buffer, done
 
     async def ask(self, body, headers=None, route=None):
         return await self.start(body, headers, route)[1]
 
     async def begun(self, body, headers=None):
         """Submit a stream and wait for its first bytes. Returns the future for its answer."""
-        box, done = self.start(body, headers)
-        await until(lambda: box.written or box.done)
+        buffer, done = self.start(body, headers)
+        await until(lambda: buffer.written or buffer.done)
         return done
 
 

@@ -16,9 +16,9 @@ from pathlib import Path
 import tokenizers
 
 import slotwise.engines
-from slotwise.core.checks import from_annotation
-from slotwise.core.errors import EngineDeadError, RequestError
-from slotwise.core.types import EngineInfo, Step
+from slotwise.common.checks import from_annotation
+from slotwise.common.errors import EngineDeadError, RequestError
+from slotwise.protocol.engine import EngineInfo, Step
 
 EOS = 257
 

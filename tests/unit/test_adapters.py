@@ -8,10 +8,11 @@ import shutil
 import pytest
 import torch
 
-from slotwise.core.adapters.checkpoint import Checkpoint
-from slotwise.core.adapters.files import BadAdapterError
-from slotwise.core.adapters.vetting import vet
-from slotwise.core.errors import RequestError
+from slotwise.adapters.checkpoint import Checkpoint
+from slotwise.adapters.files import BadAdapterError
+from slotwise.adapters.vetting import vet
+from slotwise.common.errors import RequestError
+from slotwise.preflight.inspection import inspect
 from slotwise.settings import load
 from tests.support import models
 from tests.support.client import lmi
@@ -131,7 +132,7 @@ async def test_an_adapters_own_chat_template_is_named_or_used(tiny, tmp_path, ca
     prompts = []
     for use in ("false", "true"):
         folder = write_model_dir(tmp_path / use, "async", use_adapter_chat_template=use, **options)
-        findings = [str(one) for one in load.inspect(folder, None, {}).findings]
+        findings = [str(one) for one in inspect(folder, None, {}).findings]
         warned = [finding for finding in findings if "own chat template" in finding]
         async with serving(folder, ScriptedEngine(tiny.base, models.byte_tokenizer())) as service:
             await service.ask(chat)

@@ -4,10 +4,10 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from slotwise.core.chat import TemplateRenderer
-from slotwise.core.errors import RequestError
-from slotwise.core.text import Vocabulary
-from slotwise.core.types import Chat
+from slotwise.common.errors import RequestError
+from slotwise.protocol.jobs import Conversation
+from slotwise.text.templates import TemplateRenderer
+from slotwise.text.vocabulary import Vocabulary
 from tests.support import models
 
 HI = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
@@ -113,7 +113,7 @@ async def test_every_spelling_of_a_constraint(local, fields, kind, value):
     async with local() as service:
         for body in ({"messages": HI, **fields}, {"inputs": "hi", "parameters": fields}):
             await service.ask(body)
-        assert [(r.guide.kind, r.guide.value) for r in service.engine.requests] == [
+        assert [(r.constraint.kind, r.constraint.value) for r in service.engine.requests] == [
             (kind, value)
         ] * 2
 
@@ -121,7 +121,7 @@ async def test_every_spelling_of_a_constraint(local, fields, kind, value):
 def test_templates_get_one_start_token_and_their_variables():
     tokenizer = models.byte_tokenizer()
     render = TemplateRenderer(tokenizer, Vocabulary(tokenizer), None, as_parts=False)
-    chat = Chat(HI, template_kwargs={"greeting": "robot"})
+    chat = Conversation(HI, template_kwargs={"greeting": "robot"})
     assert render(chat, None).token_ids == models.ids_of("user: hi\nrobot:")
     tokenizer.chat_template = None
     with pytest.raises(RequestError, match="no chat template"):

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from slotwise.core import pacing
-from slotwise.core.mailbox import Mailbox
+from slotwise.service import pacing
+from slotwise.service.buffer import ReplyBuffer
 from tests.support.client import lmi
 from tests.support.local import until
 
@@ -52,17 +52,17 @@ def writes(monkeypatch):
         monkeypatch.setattr(asyncio, "get_running_loop", lambda: clock)
         monkeypatch.setattr(pacing, "_cores", lambda: cores)
 
-        def notify(box):
-            data = box.take(99)[0]
-            if box is boxes[0]:
+        def notify(buffer):
+            data = buffer.take(99)[0]
+            if buffer is buffers[0]:
                 seen.append((round((clock.now - 100) * 1000), data.decode()))
 
-        pacer, boxes = pacing.Pacer(most_delay), [Mailbox(notify) for _ in range(streams)]
+        pacer, buffers = pacing.Pacer(most_delay), [ReplyBuffer(notify) for _ in range(streams)]
         for step in range(10):
-            for box in boxes:
-                pacer.write(box, b"%d" % step)
+            for buffer in buffers:
+                pacer.write(buffer, b"%d" % step)
                 if close and step == 9:
-                    box.close()
+                    buffer.close()
             clock.advance(step_ms / 1000)
         clock.advance(1)
         return seen
@@ -96,9 +96,9 @@ def test_the_last_bytes_do_not_wait(writes):
 async def test_the_option_changes_the_writes_but_not_the_records(local, monkeypatch, delay, shared):
     monkeypatch.setattr(pacing, "WRITES_A_SECOND_A_CORE", 1e-6)
     async with local(max_stream_delay=delay) as service:
-        box, _ = service.start(lmi("hi", 200, True, ignore_eos=True))
+        buffer, _ = service.start(lmi("hi", 200, True, ignore_eos=True))
         told = []
-        box.notify = told.append
-        await until(lambda: box.done)
-    assert box.take(1 << 30)[0].count(b'"token"') == 200
+        buffer.notify = told.append
+        await until(lambda: buffer.done)
+    assert buffer.take(1 << 30)[0].count(b'"token"') == 200
     assert (len(told) < 200) == shared

@@ -5,8 +5,9 @@ import types
 
 import pytest
 
-from slotwise.core.errors import LoadError
+from slotwise.common.errors import LoadError
 from slotwise.engines.base import parallel_degree
+from slotwise.preflight.inspection import inspect
 from slotwise.settings import load, parallel
 from tests.support import djl
 from tests.support.servers import write_model_dir
@@ -50,7 +51,7 @@ def under_djl(folder, monkeypatch):
 
 
 def findings(path, **variables):
-    return [f"{one.level}: {one.message}" for one in load.inspect(path, None, variables).findings]
+    return [f"{one.level}: {one.message}" for one in inspect(path, None, variables).findings]
 
 
 FULL_HOSTS = [

@@ -6,9 +6,9 @@ import json
 import pytest
 
 import slotwise
-from slotwise.core import limits
-from slotwise.core.errors import LoadError, RequestError
-from slotwise.core.types import Step
+from slotwise.common import limits
+from slotwise.common.errors import LoadError, RequestError
+from slotwise.protocol.engine import Step
 from tests.support.client import lmi
 from tests.support.local import until
 
@@ -144,9 +144,9 @@ async def test_a_form_that_cannot_be_honoured_stops_the_load(local, code, words)
 
 async def test_a_request_stopped_before_it_starts_is_still_answered(local):
     async with local() as service:
-        box, answer = service.start(lmi("hi"))
+        buffer, answer = service.start(lmi("hi"))
         await service.service.close()
-        await until(lambda: box.done)
+        await until(lambda: buffer.done)
         assert (await answer).status == 503
 
 

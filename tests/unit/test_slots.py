@@ -1,4 +1,4 @@
-"""The slot table under any order of arrivals, exits and resets, on djl_python's own classes.
+"""The slot table under any order of arrivals, exits and resets, on djl_python's own djl_classes.
 
 The calls here are made up, to reach orders that real DJL produces only by chance.
 """

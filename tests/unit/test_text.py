@@ -5,7 +5,9 @@ import random
 import pytest
 import tokenizers
 
-from slotwise.core.text import Detokenizer, StopStrings, Vocabulary
+from slotwise.text.detokenizer import Detokenizer
+from slotwise.text.stops import StopStrings
+from slotwise.text.vocabulary import Vocabulary
 from tests.support import models
 from tests.support.client import lmi
 

@@ -9,7 +9,7 @@ from slotwise.cli.deploy import deploy
 from slotwise.cli.invoke import invoke
 from slotwise.cli.package import package
 from slotwise.cli.serve import serve
-from slotwise.core.errors import LoadError
+from slotwise.common.errors import LoadError
 
 app = typer.Typer(
     help="Check, serve, package, deploy and call a model directory.",

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from slotwise.settings import keys, load
+from slotwise.preflight.inspection import inspect
+from slotwise.settings import keys
 from slotwise.settings.findings import masked
 from slotwise.settings.model import Options
 from slotwise.settings.resolve import Resolution
@@ -79,7 +80,7 @@ def check(
     """Show what DJL and Slotwise will make of the settings, and what is wrong with them."""
     if path is None and env_file is None:
         raise typer.BadParameter("give a PATH, --env-file, or both")
-    resolution = load.inspect(path, env_file, os.environ)
+    resolution = inspect(path, env_file, os.environ)
     findings, rows = resolution.findings, _effective(resolution)
     failed = bool(findings if strict else findings.errors)
     if as_json:

@@ -13,10 +13,11 @@ from typing import Annotated, Any
 import typer
 
 from slotwise.cli.package import require_sound
-from slotwise.core.errors import LoadError
-from slotwise.core.types import Json
+from slotwise.common.errors import LoadError
+from slotwise.common.types import Json
+from slotwise.preflight.inspection import inspect
 from slotwise.sagemaker import archive, aws, endpoint
-from slotwise.settings import load, sources
+from slotwise.settings import sources
 from slotwise.settings.findings import Findings, masked
 
 _USUAL_WAIT = 3600
@@ -67,7 +68,7 @@ def _settings_folder(source: Path | None) -> Iterator[Path | None]:
 
 def _loading_timeout(folder: Path | None, variables: dict[str, str]) -> int:
     """Return the seconds that DJL allows for loading, or 0 if nothing that is at hand sets them."""
-    entries = load.inspect(folder, None, variables, packaged=True).entries
+    entries = inspect(folder, None, variables, packaged=True).entries
     entry = entries.get("option.model_loading_timeout")
     text = entry.value if entry else variables.get("MODEL_LOADING_TIMEOUT", "")
     seconds = int(text) if text.isdecimal() else 0
@@ -146,7 +147,7 @@ def deploy(
         raise LoadError("uploading needs --s3 s3://bucket/prefix")
     data = f"{(s3 or '').rstrip('/')}/{name}/{stamp}/model.tar.gz" if local else source
     variables = _read_variables(env_file, env or [])
-    wish = endpoint.Wish(
+    spec = endpoint.EndpointSpec(
         name, data, image, role, instance_type, instance_count, variables, _read_extra(extra)
     )
     with aws.session(region) as session:
@@ -156,11 +157,11 @@ def deploy(
             current = None
         else:
             current = endpoint.describe(client, name)
-        effective = endpoint.environment(wish, current)
+        effective = endpoint.environment(spec, current)
         with _settings_folder(local) as folder:
             require_sound(folder, effective)
             loading_timeout = _loading_timeout(folder, effective)
-        calls = endpoint.plan(wish, current, stamp, loading_timeout)
+        calls = endpoint.plan(spec, current, stamp, loading_timeout)
         container = calls[0][1]["PrimaryContainer"]
         has_data = "ModelDataUrl" in container or "ModelDataSource" in container
         if has_data and effective.get("HF_MODEL_ID", "/opt/ml/model") != "/opt/ml/model":

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import typer
 
-from slotwise.core.errors import LoadError
-from slotwise.core.types import Json
+from slotwise.common.errors import LoadError
+from slotwise.common.types import Json
 from slotwise.sagemaker import aws
 from slotwise.sagemaker.records import error_of, records, text_of
 

@@ -7,15 +7,15 @@ from typing import Annotated
 import typer
 
 from slotwise.cli.check import report_findings
-from slotwise.core.errors import LoadError
+from slotwise.common.errors import LoadError
+from slotwise.preflight.inspection import inspect
 from slotwise.sagemaker import archive
 from slotwise.sagemaker.environment import VARIABLES
-from slotwise.settings import load
 
 
 def require_sound(model_dir: Path | None, variables: Mapping[str, str]) -> None:
     """Check the settings as the endpoint will see them, and stop at any error."""
-    resolution = load.inspect(model_dir, None, variables, packaged=True)
+    resolution = inspect(model_dir, None, variables, packaged=True)
     settings = resolution.settings
     if settings.model_id and not settings.model.startswith(("s3://", "/")):
         resolution.findings.warn(

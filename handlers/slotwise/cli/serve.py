@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from slotwise.core.errors import LoadError
+from slotwise.common.errors import LoadError
 from slotwise.settings import load, parallel
 from slotwise.settings.engine_keys import package_folder
 from slotwise.settings.model import Settings
@@ -42,7 +42,7 @@ def serve(
 ) -> None:
     """Serve a model directory without DJL. With option.node_rank above 0, join node 0."""
     from slotwise import app
-    from slotwise.core.adapters.store import Store
+    from slotwise.adapters.store import Store
     from slotwise.hosts.asgi import server
 
     settings = load.for_native_host(model_dir, os.environ)

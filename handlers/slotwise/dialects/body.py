@@ -8,11 +8,11 @@ from typing import Any
 
 import orjson
 
-from slotwise.core import limits
-from slotwise.core.call import Incoming
-from slotwise.core.checks import check_nesting
-from slotwise.core.errors import RequestError, show
+from slotwise.common import limits
+from slotwise.common.checks import check_nesting
+from slotwise.common.errors import RequestError, show
 from slotwise.dialects import large_json
+from slotwise.protocol.dialect import RawRequest
 
 _SEND_JSON = "send JSON with the header Content-Type: application/json"
 _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
@@ -45,8 +45,8 @@ def _csv(text: str) -> dict[str, Any]:
     return {"inputs": [row[column] for row in rows]}
 
 
-def decode(incoming: Incoming, most_bytes: int) -> Any:
-    data, content_type = incoming.body, incoming.headers.get("content-type", "").lower()
+def decode(raw: RawRequest, most_bytes: int) -> Any:
+    data, content_type = raw.body, raw.headers.get("content-type", "").lower()
     if len(data) > most_bytes:
         raise RequestError(
             f"the body is larger than option.max_request_bytes={most_bytes}", status=413

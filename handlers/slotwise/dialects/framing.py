@@ -6,8 +6,8 @@ from typing import Any
 
 import orjson
 
-from slotwise.core.call import Incoming
-from slotwise.core.mailbox import JSON
+from slotwise.protocol.dialect import RawRequest
+from slotwise.service.buffer import JSON
 
 _NO_CHANCE = -9999.0  # JSON has no minus infinity; this is vLLM's stand-in for it
 # Legal in JSON, but Python's and JavaScript's line splitters would cut a record at them.
@@ -62,12 +62,12 @@ class Framing:
         return b"data: [DONE]\n\n" if self.kind == "sse" else b""
 
 
-def stream_kind(configured: str, incoming: Incoming, of_mode: str) -> str:
+def stream_kind(configured: str, raw: RawRequest, of_mode: str) -> str:
     if configured != "auto":
         return configured
-    headers = incoming.headers
+    headers = raw.headers
     accept = headers.get("accept", "") + headers.get("x-amzn-sagemaker-accept", "")
     agent = headers.get("user-agent", "").lower()
-    if incoming.route or "text/event-stream" in accept.lower():
+    if raw.route or "text/event-stream" in accept.lower():
         return "sse"
     return "sse" if any(client in agent for client in _READS_ONLY_SSE) else of_mode

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from slotwise.core import limits
-from slotwise.core.call import Call
-from slotwise.core.checks import boolean, integer, wrong
-from slotwise.core.errors import RequestError
-from slotwise.core.fields import Fields
-from slotwise.core.generation import Generation
-from slotwise.core.types import Json
+from slotwise.admission.call import Call
+from slotwise.admission.fields import Fields
+from slotwise.common import limits
+from slotwise.common.checks import boolean, integer, wrong
+from slotwise.common.errors import RequestError
+from slotwise.common.types import Json
+from slotwise.dialects.constraints import read_constraint
 from slotwise.dialects.framing import Framing, compact, finite, spaced
-from slotwise.dialects.guides import read_guide
 from slotwise.dialects.lmi_styles import Style
 from slotwise.dialects.prompts import read_prompts
+from slotwise.text.generation import Generation
 
 COUNT = integer(1, limits.SEQUENCES_PER_PROMPT)
 # transformers' own arguments, which callers of dynamic batches send. Neither changes the text.
@@ -117,8 +117,8 @@ class LmiReply:
             "generated_tokens": len(one.ids),
         }
         if style.padded:
-            details["seed"] = one.request.seed
-            details.update({"input_length": one.request.prompt_length} if self.streams else {})
+            details["seed"] = one.sequence.seed
+            details.update({"input_length": one.sequence.prompt_length} if self.streams else {})
         elif with_inputs:
             details["inputs"] = one.prompt_text
         if not self.streams:
@@ -192,5 +192,5 @@ def parse(
         sequences=sequences,
         logprobs=top if scored else None,
         prompt_logprobs=0 if prefill and (wanted.details or sequences > 1) else None,
-        guide=read_guide(fields),
+        constraint=read_constraint(fields),
     )

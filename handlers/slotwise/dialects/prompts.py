@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from slotwise.core import limits
-from slotwise.core.checks import anything, wrong
-from slotwise.core.errors import RequestError
-from slotwise.core.fields import Fields
+from slotwise.admission.fields import Fields
+from slotwise.common import limits
+from slotwise.common.checks import anything, wrong
+from slotwise.common.errors import RequestError
 
 
 class Prompts(NamedTuple):

@@ -3,18 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from slotwise.core import logs
-from slotwise.core.call import Call, Incoming
-from slotwise.core.checks import boolean, one_of
-from slotwise.core.errors import RequestError, nearest, show
-from slotwise.core.exchange import body_id
-from slotwise.core.fields import Fields
-from slotwise.core.types import EngineInfo, Json
+from slotwise.admission.call import Call
+from slotwise.admission.fields import Fields
+from slotwise.common import logs
+from slotwise.common.checks import boolean, one_of
+from slotwise.common.errors import RequestError, nearest, show
+from slotwise.common.types import Json
 from slotwise.dialects import body as bodies
 from slotwise.dialects import lmi, lmi_styles
 from slotwise.dialects.framing import Framing, stream_kind
 from slotwise.dialects.openai import chat, completions
 from slotwise.dialects.openai.reply import read_common
+from slotwise.protocol.dialect import RawRequest
+from slotwise.protocol.engine import EngineInfo
+from slotwise.service.live import body_id
 from slotwise.settings.model import OUTPUT_FORMATS, Settings
 
 _SCHEMAS = ("messages", "prompt", "inputs")
@@ -23,17 +25,17 @@ _FORMAT = one_of(*OUTPUT_FORMATS)
 _SESSIONS = "stateful sessions are not supported"
 
 
-def schema_of(incoming: Incoming, body: Json) -> str:
+def schema_of(raw: RawRequest, body: Json) -> str:
     """Return the name of the field that holds the prompt. DJL never tells the handler the route."""
     if "requestType" in body:
         raise RequestError(f"requestType is refused: {_SESSIONS}", param="requestType")
-    if "x-amzn-sagemaker-session-id" in incoming.headers:
+    if "x-amzn-sagemaker-session-id" in raw.headers:
         raise RequestError(f"X-Amzn-SageMaker-Session-Id is refused: {_SESSIONS}")
     present = [name for name in _SCHEMAS if body.get(name) is not None]
     if len(present) > 1:
         raise RequestError(f"send {present[0]} or {present[1]}, not both", param=present[1])
-    if incoming.route:
-        return _OF_ROUTE.get(incoming.route, "inputs")
+    if raw.route:
+        return _OF_ROUTE.get(raw.route, "inputs")
     if present:
         return present[0]
     if "prompt_embeds" in body:
@@ -60,22 +62,20 @@ class Router:
         named = settings.output_formatter
         self._forced = named if rolling and named in OUTPUT_FORMATS else None
 
-    def decode(self, incoming: Incoming) -> Any:
-        return bodies.decode(incoming, self._settings.max_request_bytes)
+    def decode(self, raw: RawRequest) -> Any:
+        return bodies.decode(raw, self._settings.max_request_bytes)
 
-    def _kind(self, incoming: Incoming, fields: Fields, schema: str, of_mode: str) -> str:
+    def _kind(self, raw: RawRequest, fields: Fields, schema: str, of_mode: str) -> str:
         streams = fields.take("stream", boolean, False)
         forced = fields.take("output_formatter", _FORMAT)
-        if incoming.route in ("generate", "generate_stream"):
-            streams = incoming.route == "generate_stream"
+        if raw.route in ("generate", "generate_stream"):
+            streams = raw.route == "generate_stream"
         elif self._forced and self._forced.endswith("_chat") == (schema == "messages"):
             forced = forced or (self._forced if schema != "prompt" else None)
         if forced:
             kind = str(forced).removesuffix("_chat")
         else:
-            kind = (
-                stream_kind(self._settings.stream_format, incoming, of_mode) if streams else "json"
-            )
+            kind = stream_kind(self._settings.stream_format, raw, of_mode) if streams else "json"
         if kind != "json" and self._settings.mode == "dynamic":
             logs.about_request(
                 "stream is ignored and the reply is whole: a dynamic batch cannot stream; "
@@ -86,17 +86,17 @@ class Router:
 
     def parse(
         self,
-        incoming: Incoming,
+        raw: RawRequest,
         body: Json,
         model: str,
         frame: Callable[[str, bytes], Framing] = Framing,
     ) -> Call:
-        schema, fields, request_id = schema_of(incoming, body), Fields(body), body_id(body)
+        schema, fields, request_id = schema_of(raw, body), Fields(body), body_id(body)
         if schema == "inputs":
-            style = lmi_styles.TGI_ROUTE if incoming.route else self._style
-            framing = frame(self._kind(incoming, fields, schema, style.stream_kind), style.ending)
+            style = lmi_styles.TGI_ROUTE if raw.route else self._style
+            framing = frame(self._kind(raw, fields, schema, style.stream_kind), style.ending)
             return lmi.parse(fields, style, framing, request_id, self._max_logprobs)
-        kind = self._kind(incoming, fields, schema, "sse" if self._rolling else "jsonlines")
+        kind = self._kind(raw, fields, schema, "sse" if self._rolling else "jsonlines")
         common = read_common(fields, frame(kind, self._style.ending), model, request_id)
         if schema == "prompt":
             return completions.parse(fields, common, self._max_logprobs)

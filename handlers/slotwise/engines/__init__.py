@@ -2,8 +2,8 @@
 
 import importlib
 
-from slotwise.core.errors import LoadError
-from slotwise.core.types import Engine
+from slotwise.common.errors import LoadError
+from slotwise.protocol.engine import Engine
 from slotwise.settings.engine_keys import PACKAGES, package_folder
 from slotwise.settings.model import Settings
 

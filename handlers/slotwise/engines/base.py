@@ -7,10 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from slotwise.core.errors import RequestError
-from slotwise.core.logs import log
-from slotwise.core.tensors import Tensor
-from slotwise.core.types import Json, Sink, Step
+from slotwise.common.errors import RequestError
+from slotwise.common.logs import log
+from slotwise.common.tensors import Tensor
+from slotwise.common.types import Json
+from slotwise.protocol.engine import Sink, Step
 from slotwise.settings import parallel
 from slotwise.settings.model import Settings
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from slotwise.core.adapters.registry import Registry
-from slotwise.core.checks import boolean
+from slotwise.adapters.registry import Registry
+from slotwise.common.checks import boolean
 
 
 async def change_adapter(

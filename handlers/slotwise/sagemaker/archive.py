@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import slotwise
-from slotwise.core.errors import LoadError
+from slotwise.common.errors import LoadError
 from slotwise.settings.sources import FILE_NAME
 from slotwise.settings.traps import ENTRY_POINT
 

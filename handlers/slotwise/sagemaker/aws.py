@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from slotwise.core.errors import LoadError
+from slotwise.common.errors import LoadError
 
 
 @contextlib.contextmanager

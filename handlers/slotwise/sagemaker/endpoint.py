@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from slotwise.core.errors import LoadError
-from slotwise.core.types import Json
+from slotwise.common.errors import LoadError
+from slotwise.common.types import Json
 from slotwise.sagemaker.environment import VARIABLES
 
 SECTIONS = ("Model", "Container", "EndpointConfig", "Variant", "Endpoint")
@@ -17,7 +17,7 @@ LONGEST_START_UP = 3600  # the most that SageMaker accepts
 
 
 @dataclass
-class Wish:
+class EndpointSpec:
     """What was asked for. None keeps what the endpoint has."""
 
     name: str
@@ -102,12 +102,12 @@ def _data(uri: str | None) -> Json:
     return {"ModelDataUrl": None, "ModelDataSource": {"S3DataSource": source}}
 
 
-def environment(wish: Wish, current: Current | None) -> dict[str, str]:
+def environment(spec: EndpointSpec, current: Current | None) -> dict[str, str]:
     """Return the container's variables. An empty value removes one."""
     kept = current.variables if current else {}
-    extra = wish.extra.get("Container", {}).get("Environment") or {}
-    entry_point = {"OPTION_ENTRYPOINT": VARIABLES["OPTION_ENTRYPOINT"]} if wish.model_data else {}
-    merged = {**VARIABLES, **kept, **entry_point, **extra, **wish.variables}
+    extra = spec.extra.get("Container", {}).get("Environment") or {}
+    entry_point = {"OPTION_ENTRYPOINT": VARIABLES["OPTION_ENTRYPOINT"]} if spec.model_data else {}
+    merged = {**VARIABLES, **kept, **entry_point, **extra, **spec.variables}
     return {name: value for name, value in merged.items() if value}
 
 
@@ -120,23 +120,23 @@ def _start_up(variant: Json, loading_timeout: int) -> Json:
 
 
 def plan(
-    wish: Wish, current: Current | None, stamp: str, loading_timeout: int = 0
+    spec: EndpointSpec, current: Current | None, stamp: str, loading_timeout: int = 0
 ) -> list[tuple[str, Json]]:
     """Return the calls to make, as boto3's method names with their arguments.
 
     `loading_timeout` is DJL's limit in seconds, or 0 if the settings do not name one.
     """
-    extra = {section: wish.extra.get(section, {}) for section in SECTIONS}
+    extra = {section: spec.extra.get(section, {}) for section in SECTIONS}
     old = current or Current()
-    name = f"{wish.name[: 62 - len(stamp)].rstrip('-')}-{stamp}"
+    name = f"{spec.name[: 62 - len(stamp)].rstrip('-')}-{stamp}"
     container = _merged(
         old.model.get("PrimaryContainer", {}),
         extra["Container"],
-        _given(Image=wish.image),
-        _data(wish.model_data),
+        _given(Image=spec.image),
+        _data(spec.model_data),
     )
-    container["Environment"] = environment(wish, current)
-    model = _merged(old.model, extra["Model"], _given(ExecutionRoleArn=wish.role))
+    container["Environment"] = environment(spec, current)
+    model = _merged(old.model, extra["Model"], _given(ExecutionRoleArn=spec.role))
     model.update(ModelName=name, PrimaryContainer=container)
     defaults = {
         "VariantName": "AllTraffic",
@@ -148,7 +148,7 @@ def plan(
         kept,
         _start_up(kept, loading_timeout),
         extra["Variant"],
-        _given(InstanceType=wish.instance_type, InitialInstanceCount=wish.instance_count),
+        _given(InstanceType=spec.instance_type, InitialInstanceCount=spec.instance_count),
         {"ModelName": name},
     )
     config = _merged(old.config, extra["EndpointConfig"])
@@ -160,7 +160,7 @@ def plan(
     }
     if missing := [flag for flag, value in needed.items() if not value]:
         raise LoadError(f"a new endpoint needs {', '.join(missing)}")
-    endpoint = {**extra["Endpoint"], "EndpointName": wish.name, "EndpointConfigName": name}
+    endpoint = {**extra["Endpoint"], "EndpointName": spec.name, "EndpointConfigName": name}
     return [
         ("create_model", model),
         ("create_endpoint_config", config),

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from slotwise.core.errors import LoadError
+from slotwise.common.errors import LoadError
 
 
 def records(parts: Iterable[bytes]) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""The three ways in which settings are read: by DJL's worker, the native host, and `check`."""
+"""Reads the settings for DJL's worker and for the native host."""
 
 import os
 import re
@@ -6,14 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from slotwise.core import logs
-from slotwise.core.adapters.checkpoint import Checkpoint
-from slotwise.core.adapters.files import BadAdapterError, find_adapters, weights_file
-from slotwise.core.adapters.vetting import unused_template_warning, vet
-from slotwise.core.errors import LoadError
+from slotwise.common import logs
+from slotwise.common.errors import LoadError
 from slotwise.settings import mode, parallel, sources, traps
 from slotwise.settings.findings import Entry, Findings
-from slotwise.settings.model import EngineName, Settings
+from slotwise.settings.model import Settings
 from slotwise.settings.resolve import Resolution, first_installed, resolve
 
 
@@ -95,7 +92,7 @@ def from_djl(properties: Mapping[str, Any], asynchronous: bool) -> Settings:
     return _accept(resolution)
 
 
-def _locate(path: Path) -> tuple[Path, Path | None]:
+def locate(path: Path) -> tuple[Path, Path | None]:
     """Return the model directory, and its properties file if it has one."""
     path = path.resolve()
     if not path.exists():
@@ -107,7 +104,7 @@ def _locate(path: Path) -> tuple[Path, Path | None]:
 
 
 def for_native_host(path: Path, variables: Mapping[str, str]) -> Settings:
-    model_dir, file = _locate(path)
+    model_dir, file = locate(path)
     findings = Findings()
     entries = sources.gather(file, variables, findings)
     decision = mode.predict(entries)
@@ -121,48 +118,3 @@ def for_native_host(path: Path, variables: Mapping[str, str]) -> Settings:
     if not (resolution.settings.model_id or has_weights or findings.errors):
         findings.error(None, f"{model_dir} has no config.json; set option.model_id")
     return _accept(resolution)
-
-
-def _check_adapters(resolution: Resolution) -> None:
-    settings, findings = resolution.settings, resolution.findings
-    folders = find_adapters(settings.model_dir)
-    base = Checkpoint.open(settings.model, settings.revision) if folders else None
-    for folder in folders:
-        source = f"adapters/{folder.name}"
-        if not settings.enable_lora:
-            findings.warn(source, "it will not be served: option.enable_lora=false")
-            continue
-        try:
-            # Reading every number of many large adapters would take too long for a check.
-            small = weights_file(folder).stat().st_size < 32 << 20
-            vet(folder, settings, base, read_values=small)
-            if warning := unused_template_warning(folder, settings):
-                findings.warn(source, warning)
-        except (BadAdapterError, OSError, LoadError) as error:
-            findings.error(source, f"the adapter is unusable: {error}")
-
-
-def inspect(
-    path: Path | None, env_file: Path | None, variables: Mapping[str, str], packaged: bool = False
-) -> Resolution:
-    """Predict what the LMI image would make of a model directory, a file or variables alone.
-
-    `packaged` judges it as `slotwise package` will leave it, with the entry point set.
-    """
-    findings = Findings()
-    if env_file:
-        variables = {**variables, **sources.read_env_file(env_file, findings)}
-    model_dir, file = _locate(path) if path else (Path("/opt/ml/model/(none)"), None)
-    entries = sources.gather(file, variables, findings)
-    unreadable = bool(findings.errors) and not entries
-    image = variables.get("SERVING_FEATURES", "") + mode.raw(entries, "option.entryPoint")
-    if packaged:
-        findings[:] = [one for one in findings if "OPTION_ENTRYPOINT)" not in one.message]
-        entries["option.entryPoint"] = Entry("option.entryPoint", traps.ENTRY_POINT, "package")
-    fallback: EngineName = "trtllm" if "trtllm" in image or "tensorrt" in image else "vllm"
-    resolution = resolve(entries, mode.predict(entries), model_dir, findings, fallback=fallback)
-    if not unreadable:
-        traps.check_reading(entries, findings)
-        traps.check_deployment(resolution, variables)
-        _check_adapters(resolution)
-    return resolution

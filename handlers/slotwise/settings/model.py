@@ -1,11 +1,12 @@
 """The settings themselves. docs/settings.md is generated from these models."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
-from slotwise.core.errors import LoadError
+from slotwise.common.errors import LoadError
 
 Mode = Literal["rolling", "async", "dynamic"]
 EngineName = Literal["vllm", "trtllm", "torch"]
@@ -189,3 +190,10 @@ class Settings(Options):
             raise LoadError(
                 f"option.chat_template={template} is neither a template nor a readable UTF-8 file"
             ) from None
+
+
+def find_adapters(model_dir: Path) -> list[Path]:
+    """List the folders under adapters/. One that cannot be examined is listed, to be refused."""
+    folder = model_dir / "adapters"
+    entries = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [entry for entry in entries if entry.name[0] != "." and not os.path.isfile(entry)]

@@ -9,13 +9,19 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from slotwise.core.adapters.files import find_adapters
-from slotwise.core.errors import nearest
+from slotwise.common.errors import nearest
 from slotwise.settings import keys, parallel
 from slotwise.settings.engine_keys import PACKAGES, engine_keys, package_folder, type_problem
 from slotwise.settings.findings import Entry, Findings
 from slotwise.settings.mode import Decision
-from slotwise.settings.model import OUTPUT_FORMATS, EngineName, Options, Settings, TorchOptions
+from slotwise.settings.model import (
+    OUTPUT_FORMATS,
+    EngineName,
+    Options,
+    Settings,
+    TorchOptions,
+    find_adapters,
+)
 
 Model = TypeVar("Model", bound=BaseModel)
 

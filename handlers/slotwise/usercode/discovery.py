@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from slotwise.core.errors import LoadError, describe
-from slotwise.core.hooks import MARK
+from slotwise.common.errors import LoadError, describe
+from slotwise.usercode.marks import MARK
 
 Function = Callable[..., Any]
 

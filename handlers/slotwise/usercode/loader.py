@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from slotwise.core.call import UserCode
-from slotwise.core.errors import LoadError
-from slotwise.core.guard import guarded
-from slotwise.core.logs import log
-from slotwise.core.types import EngineInfo
+from slotwise.common.errors import LoadError
+from slotwise.common.logs import log
 from slotwise.dialects.router import Router
-from slotwise.hosts.djl import classes
+from slotwise.protocol.engine import EngineInfo
+from slotwise.protocol.usercode import UserCode
 from slotwise.settings.model import Settings
-from slotwise.usercode import rolling, wrappers
+from slotwise.usercode import djl_classes, rolling, wrappers
 from slotwise.usercode.discovery import Function, discover_for_adapter, first_annotation
+from slotwise.usercode.guard import guarded
 
 _ROLLING_TYPES = ("Input", "TextGenerationOutput", "RequestOutput")
 
@@ -37,7 +36,7 @@ class CodeLoader:
         is_rolling = annotation in _ROLLING_TYPES or (
             self._settings.mode != "async" and annotation.lower() != "dict"
         )
-        if is_rolling and not classes.available():
+        if is_rolling and not djl_classes.available():
             raise LoadError(
                 "model.py's formatters are in their rolling form, which needs djl_python; "
                 "use @slotwise.on_request and @slotwise.on_reply, which work on every host"

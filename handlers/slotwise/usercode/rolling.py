@@ -1,21 +1,23 @@
-"""Applies LMI's rolling formatters, which are written against djl_python's own classes."""
+"""Applies LMI's rolling formatters, which are written against djl_python's own djl_classes."""
 
 import copy
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from slotwise.core.call import Call, Incoming, Reply
-from slotwise.core.errors import RequestError
-from slotwise.core.generation import Generation
-from slotwise.core.guard import guarded
-from slotwise.core.hooks import current_request
-from slotwise.core.types import EngineInfo, Json
+from slotwise.admission.call import Call, Reply
+from slotwise.common.context import current_request
+from slotwise.common.errors import RequestError
+from slotwise.common.types import Json
 from slotwise.dialects.lmi import LmiReply, best_first
 from slotwise.dialects.router import Router
-from slotwise.hosts.djl import classes
+from slotwise.protocol.dialect import RawRequest
+from slotwise.protocol.engine import EngineInfo
 from slotwise.settings.model import Settings
+from slotwise.text.generation import Generation
+from slotwise.usercode import djl_classes
 from slotwise.usercode.discovery import Function
+from slotwise.usercode.guard import guarded
 from slotwise.usercode.wrappers import Parse, as_wire_values
 
 
@@ -25,7 +27,7 @@ def _adapter_name(adapter: Any) -> Any:
 
 def rewriter(
     function: Function, settings: Settings, info: EngineInfo, adapters: Callable[[], list[str]]
-) -> Callable[[Incoming, Any], Any]:
+) -> Callable[[RawRequest, Any], Any]:
     """The formatter reads DJL's Input and returns a TextInput, which replaces all parsing."""
     formatter = guarded(function, 400)
     offered = {
@@ -37,11 +39,11 @@ def rewriter(
         **dict.fromkeys(("peft_config", "rolling_batch", "image_placeholder_token")),
     }
 
-    def rewrite(incoming: Incoming, _: Any) -> Json:
-        registry = {name: classes.new_input({"name": name}, b"") for name in adapters()}
-        headers = {**incoming.headers, "requestId": current_request().id}
+    def rewrite(raw: RawRequest, _: Any) -> Json:
+        registry = {name: djl_classes.new_input({"name": name}, b"") for name in adapters()}
+        headers = {**raw.headers, "requestId": current_request().id}
         result = formatter(
-            classes.new_input(headers, incoming.body), adapter_registry=registry, **offered
+            djl_classes.new_input(headers, raw.body), adapter_registry=registry, **offered
         )
         if not hasattr(result, "input_text"):
             kind = type(result).__name__
@@ -70,11 +72,11 @@ class _FormattedReply:
     def __init__(self, inner: Reply, formatter: Function, request: Any) -> None:
         self._inner, self._formatter = inner, formatter
         self.content_type, self.streams = inner.content_type, inner.streams
-        self._output = classes.request_io().TextGenerationOutput(request.request_id, request)
+        self._output = djl_classes.request_io().TextGenerationOutput(request.request_id, request)
         self._said: list[bytes] = []
 
     def _add(self, one: Generation, at: int) -> None:
-        io, output, piece = classes.request_io(), self._output, one.vocabulary.piece
+        io, output, piece = djl_classes.request_io(), self._output, one.vocabulary.piece
         if not output.prompt_tokens_details:
             output.input.input_text = one.prompt_text
             output.prompt_tokens_details = [
@@ -127,17 +129,17 @@ def with_formatter(
 ) -> Parse:
     formatter = guarded(function, 500)
 
-    def parse(incoming: Incoming, body: Json, model: str) -> Call:
+    def parse(raw: RawRequest, body: Json, model: str) -> Call:
         nested = body.get("parameters")
         parameters = copy.deepcopy(nested) if isinstance(nested, dict) else {}
-        call = router.parse(incoming, body, model)
+        call = router.parse(raw, body, model)
         several = call.sequences > 1 and not isinstance(call.reply, LmiReply)
         if len(call.prompts) > 1 or several:
             raise RequestError(
                 "model.py's output formatter takes one prompt, and n only with inputs", param="n"
             )
         context = current_request()
-        request = classes.request_io().TextInput(
+        request = djl_classes.request_io().TextInput(
             request_id=context.id,
             client_request_id=context.id,
             parameters={**parameters, "stream": call.reply.streams},

@@ -5,23 +5,25 @@ from typing import Any
 
 import orjson
 
-from slotwise.core.call import Call, Incoming
-from slotwise.core.checks import anything, boolean
-from slotwise.core.errors import RequestError
-from slotwise.core.fields import Fields
-from slotwise.core.guard import guarded
-from slotwise.core.types import EngineInfo, Json
+from slotwise.admission.call import Call
+from slotwise.admission.fields import Fields
+from slotwise.common.checks import anything, boolean
+from slotwise.common.errors import RequestError
+from slotwise.common.types import Json
 from slotwise.dialects.framing import Framing, spaced
 from slotwise.dialects.router import Router, schema_of
+from slotwise.protocol.dialect import RawRequest
+from slotwise.protocol.engine import EngineInfo
 from slotwise.usercode.discovery import Function
+from slotwise.usercode.guard import guarded
 
-Parse = Callable[[Incoming, Json, str], Call]
+Parse = Callable[[RawRequest, Json, str], Call]
 
 
-def rewriter(function: Function, **offered: Any) -> Callable[[Incoming, Any], Any]:
+def rewriter(function: Function, **offered: Any) -> Callable[[RawRequest, Any], Any]:
     call = guarded(function, 400)
 
-    def rewrite(_: Incoming, payload: Any) -> Any:
+    def rewrite(_: RawRequest, payload: Any) -> Any:
         body = call(payload, **offered)
         if not isinstance(body, dict):
             kind = type(body).__name__
@@ -62,7 +64,7 @@ def with_reply_hook(router: Router, function: Function) -> Parse:
                 raise RequestError("model.py's on_reply hook returned None for a whole reply", 500)
             return super().whole(_encode(changed))
 
-    return lambda incoming, body, model: router.parse(incoming, body, model, Hooked)
+    return lambda raw, body, model: router.parse(raw, body, model, Hooked)
 
 
 class _Response(dict[str, Any]):
@@ -139,9 +141,9 @@ def with_async_formatter(router: Router, function: Function, info: EngineInfo) -
         def whole(self, data: bytes) -> bytes:
             return final(formatter(as_object(orjson.loads(data))))
 
-    def parse(incoming: Incoming, body: Json, model: str) -> Call:
-        if schema_of(incoming, body) == "inputs" and not incoming.route:
+    def parse(raw: RawRequest, body: Json, model: str) -> Call:
+        if schema_of(raw, body) == "inputs" and not raw.route:
             body = _as_completion(body)
-        return router.parse(incoming, body, model, Formatted)
+        return router.parse(raw, body, model, Formatted)
 
     return parse

@@ -4,18 +4,20 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from slotwise.core.call import Call
-from slotwise.core.checks import boolean, integer
-from slotwise.core.errors import RequestError
-from slotwise.core.fields import Fields
-from slotwise.core.generation import Generation
-from slotwise.core.types import Chat, Json, Parsed
+from slotwise.admission.call import Call
+from slotwise.admission.fields import Fields
+from slotwise.common.checks import boolean, integer
+from slotwise.common.errors import RequestError
+from slotwise.common.types import Json
+from slotwise.dialects.constraints import read_constraint
 from slotwise.dialects.framing import compact, finite
-from slotwise.dialects.guides import read_guide
 from slotwise.dialects.lmi import COUNT
 from slotwise.dialects.openai.completions import read_prompt_logprobs
 from slotwise.dialects.openai.messages import read_chat
 from slotwise.dialects.openai.reply import Common, OpenAiReply
+from slotwise.protocol.engine import Parsed
+from slotwise.protocol.jobs import Conversation
+from slotwise.text.generation import Generation
 
 # While a tool call is held back, an empty delta this often keeps read timeouts from firing.
 _KEEP_ALIVE_TOKENS = 16
@@ -46,7 +48,7 @@ class ChatReply(OpenAiReply):
     """A tool call is always read from the finished text, so streaming cannot change it."""
 
     def __init__(
-        self, common: Common, chat: Chat, logprobs: bool, echo: bool, reasoning_key: str
+        self, common: Common, chat: Conversation, logprobs: bool, echo: bool, reasoning_key: str
     ) -> None:
         super().__init__(common, "chatcmpl", "chat.completion", "chat.completion.chunk")
         self._logprobs, self._reasoning_key = logprobs, reasoning_key
@@ -76,7 +78,9 @@ class ChatReply(OpenAiReply):
         content = [
             {
                 **scored(one.ids[at], one.logprobs[at]),
-                "top_logprobs": [scored(*rival) for rival in (one.tops[at] if one.tops else ())],
+                "top_logprobs": [
+                    scored(*alternative) for alternative in (one.tops[at] if one.tops else ())
+                ],
             }
             for at in range(start, len(one.ids))
         ]
@@ -165,5 +169,5 @@ def parse(fields: Fields, common: Common, max_logprobs: int, reasoning_key: str)
         logprobs=top if logprobs else None,
         prompt_logprobs=read_prompt_logprobs(fields, common, max_logprobs),
         chat=chat,
-        guide=read_guide(fields),
+        constraint=read_constraint(fields),
     )

@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 
-from slotwise.core.call import Call
-from slotwise.core.checks import boolean, integer, string
-from slotwise.core.errors import RequestError
-from slotwise.core.fields import Fields
-from slotwise.core.generation import Generation
-from slotwise.core.types import Json, Top
+from slotwise.admission.call import Call
+from slotwise.admission.fields import Fields
+from slotwise.common.checks import boolean, integer, string
+from slotwise.common.errors import RequestError
+from slotwise.common.types import Json
+from slotwise.dialects.constraints import read_constraint
 from slotwise.dialects.framing import compact, finite
-from slotwise.dialects.guides import read_guide
 from slotwise.dialects.lmi import best_first, read_counts
 from slotwise.dialects.openai.reply import Common, OpenAiReply
 from slotwise.dialects.prompts import read_prompts
+from slotwise.protocol.engine import TopLogprobs
+from slotwise.text.generation import Generation
 
-_Scored = tuple[int, str, float | None, Top | None]  # id, its text in the reply, score, rivals
+_Scored = tuple[
+    int, str, float | None, TopLogprobs | None
+]  # id, its text in the reply, score, rivals
 
 
 class CompletionReply(OpenAiReply):
@@ -27,10 +30,12 @@ class CompletionReply(OpenAiReply):
     def _scored_prompt(self, one: Generation) -> list[_Scored]:
         scored: list[_Scored] = []
         for token, score, ranked in one.scored_prompt():
-            rivals = (
-                [(rival, logprob) for rival, (logprob, _) in ranked.items()] if ranked else None
+            alternatives = (
+                [(alternative, logprob) for alternative, (logprob, _) in ranked.items()]
+                if ranked
+                else None
             )
-            scored.append((token, one.vocabulary.piece(token), score, rivals))
+            scored.append((token, one.vocabulary.piece(token), score, alternatives))
         return scored
 
     def _scores(self, one: Generation, start: int, with_prompt: bool) -> Json | None:
@@ -39,8 +44,8 @@ class CompletionReply(OpenAiReply):
         scored = self._scored_prompt(one) if with_prompt else []
         for at in range(start, len(one.ids)):
             token, score = one.ids[at], one.logprobs[at]
-            rivals = [*(one.tops[at] if one.tops else ()), (token, score or 0.0)]
-            scored.append((token, one.pieces[at], score, rivals))
+            alternatives = [*(one.tops[at] if one.tops else ()), (token, score or 0.0)]
+            scored.append((token, one.pieces[at], score, alternatives))
         offsets = [self._offsets.get(one.index, 0)]
         for _, text, _, _ in scored:
             offsets.append(offsets[-1] + len(text))
@@ -66,7 +71,7 @@ class CompletionReply(OpenAiReply):
             **self._ending(one),
         }
         if start == 0 and self._common.token_ids:
-            choice["prompt_token_ids"] = one.request.token_ids
+            choice["prompt_token_ids"] = one.sequence.token_ids
         return self._chunk(one, choice)
 
     def _whole(self, generations: Sequence[Generation]) -> Json:
@@ -116,5 +121,5 @@ def parse(fields: Fields, common: Common, max_logprobs: int) -> Call:
         sequences=best_of or n or 1,
         logprobs=0 if rank and logprobs is None else logprobs,
         prompt_logprobs=logprobs if echo and prompt_logprobs is None else prompt_logprobs,
-        guide=read_guide(fields),
+        constraint=read_constraint(fields),
     )

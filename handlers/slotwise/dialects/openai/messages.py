@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from slotwise.core import limits
-from slotwise.core.checks import anything, boolean, list_of, mapping, short_string, string, wrong
-from slotwise.core.errors import RequestError, show
-from slotwise.core.fields import Fields
-from slotwise.core.types import Chat, Json
+from slotwise.admission.fields import Fields
+from slotwise.common import limits
+from slotwise.common.checks import anything, boolean, list_of, mapping, short_string, string, wrong
+from slotwise.common.errors import RequestError, show
+from slotwise.common.types import Json
+from slotwise.protocol.jobs import Conversation
 
 # Arguments of the call that applies a template, which a variable of the same name would replace.
 _NOT_VARIABLES = {"chat_template", "tokenize", "messages", "conversation", "tools", "return_dict"}
@@ -49,7 +50,7 @@ def _messages(name: str, value: Any) -> list[Json]:
     return [_message(f"{name}[{index}]", item) for index, item in enumerate(value)]
 
 
-def read_chat(fields: Fields) -> Chat:
+def read_chat(fields: Fields) -> Conversation:
     if "chat_template" in fields:
         raise RequestError(
             "chat_template is refused in a request; set option.chat_template", param="chat_template"
@@ -66,7 +67,7 @@ def read_chat(fields: Fields) -> Chat:
             param="chat_template_kwargs",
         )
     continues = fields.take("continue_final_message", boolean, False)
-    chat = Chat(
+    chat = Conversation(
         messages=fields.take("messages", _messages),
         tools=fields.take("tools", _OBJECTS) or None,
         tool_choice=fields.take("tool_choice", anything),

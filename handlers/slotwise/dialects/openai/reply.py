@@ -4,14 +4,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from slotwise.core.checks import boolean, mapping
-from slotwise.core.errors import RequestError, show
-from slotwise.core.fields import Fields
-from slotwise.core.generation import Generation
-from slotwise.core.hooks import current_request
-from slotwise.core.mailbox import nested_error
-from slotwise.core.types import Json
+from slotwise.admission.fields import Fields
+from slotwise.common.checks import boolean, mapping
+from slotwise.common.context import current_request
+from slotwise.common.errors import RequestError, show
+from slotwise.common.types import Json
 from slotwise.dialects.framing import Framing, compact, finite
+from slotwise.service.buffer import nested_error
+from slotwise.text.generation import Generation
 
 _REASONS = {"eos_token": "stop", "stop_sequence": "stop"}
 _CHANGE_NOTHING = (
@@ -62,7 +62,7 @@ def read_common(fields: Fields, framing: Framing, model: str, body_id: str | Non
 
 def usage(generations: Sequence[Generation]) -> Json:
     prompts = {one.prompt_index: one for one in reversed(generations)}.values()
-    prompt = sum(one.request.prompt_length for one in prompts)
+    prompt = sum(one.sequence.prompt_length for one in prompts)
     output = sum(len(one.ids) for one in generations)
     counts: Json = {
         "prompt_tokens": prompt,
@@ -98,7 +98,7 @@ class OpenAiReply:
         if self._common.usage_always:
             record["usage"] = usage([one])
         if first and self._common.token_ids:
-            record["prompt_token_ids"] = one.request.token_ids
+            record["prompt_token_ids"] = one.sequence.token_ids
         return self._record(compact(record))
 
     def _ending(self, one: Generation, called: bool = False) -> Json:
@@ -118,7 +118,7 @@ class OpenAiReply:
 
     def _about_prompt(self, one: Generation) -> Json:
         """Return vLLM's optional fields about the prompt."""
-        extra: Json = {"prompt_token_ids": one.request.token_ids} if self._common.token_ids else {}
+        extra: Json = {"prompt_token_ids": one.sequence.token_ids} if self._common.token_ids else {}
         if self._common.prompt_logprobs:
             piece = one.vocabulary.piece
             extra["prompt_logprobs"] = [

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 import transformers
 
-from slotwise.core.errors import RequestError, describe
-from slotwise.core.logs import label, log
-from slotwise.core.types import Ranked, Request, Step
+from slotwise.common.errors import RequestError, describe
+from slotwise.common.logs import label, log
 from slotwise.engines.base import Inbox
 from slotwise.engines.torch.cache import BatchCache
 from slotwise.engines.torch.lora import Lora
 from slotwise.engines.torch.model import Model
 from slotwise.engines.torch.sampling import Sampler
+from slotwise.protocol.engine import RankedLogprobs, Sequence, Step
 
 # Prompt logprobs keep two float32 rows of the vocabulary's size for each token of a chunk.
 _SCORED_CHUNK = 256
@@ -24,7 +24,7 @@ _SCORED_CHUNK = 256
 
 @dataclass(eq=False, slots=True)
 class Row:
-    request: Request
+    sequence: Sequence
     prompt: list[int] | torch.Tensor
     sampler: Sampler
     inbox: Inbox
@@ -33,18 +33,18 @@ class Row:
     closed: bool = False  # finished, failed or aborted
     cache: Any = None  # its own, while its prompt is being read
     read: int = 0
-    prompt_logprobs: list[Ranked | None] = field(default_factory=lambda: [None])
+    prompt_logprobs: list[RankedLogprobs | None] = field(default_factory=lambda: [None])
 
     @property
     def adapter_id(self) -> int | None:
-        return self.request.adapter.engine_id if self.request.adapter else None
+        return self.sequence.adapter.engine_id if self.sequence.adapter else None
 
     @property
     def width(self) -> int:
-        return len(self.prompt) + self.request.max_tokens
+        return len(self.prompt) + self.sequence.max_tokens
 
 
-def _ranked(logits: torch.Tensor, tokens: list[int], count: int) -> list[Ranked]:
+def _ranked(logits: torch.Tensor, tokens: list[int], count: int) -> list[RankedLogprobs]:
     """Score each prompt token and the `count` likeliest ones, from the logits before it."""
     logprobs = logits[: len(tokens)].log_softmax(1)
     own = logprobs.gather(1, torch.tensor(tokens, device=logits.device, dtype=torch.long)[:, None])
@@ -71,13 +71,13 @@ class Batch:
         self._reading: Row | None = None
         self._rows: list[Row] = []
         self._cache = BatchCache()
-        self._news: list[tuple[Inbox, Step | RequestError]] = []
+        self._outbox: list[tuple[Inbox, Step | RequestError]] = []
 
     def __len__(self) -> int:
         return len(self._waiting) + bool(self._reading) + len(self._rows)
 
     def add(self, row: Row) -> None:
-        heapq.heappush(self._waiting, (row.request.priority, next(self._order), row))
+        heapq.heappush(self._waiting, (row.sequence.priority, next(self._order), row))
 
     def remove(self, row: Row) -> None:
         row.closed, row.cache = True, None
@@ -92,9 +92,9 @@ class Batch:
             self._waiting = [item for item in self._waiting if item[2] is not row]
             heapq.heapify(self._waiting)
 
-    def take_news(self) -> list[tuple[Inbox, Step | RequestError]]:
-        news, self._news = self._news, []
-        return news
+    def take_outbox(self) -> list[tuple[Inbox, Step | RequestError]]:
+        outbox, self._outbox = self._outbox, []
+        return outbox
 
     def _next_to_read(self) -> Row | None:
         if self._reading is None and self._waiting and len(self._rows) < self._most_rows:
@@ -110,7 +110,7 @@ class Batch:
         allowance = self._read_tokens
         while allowance > 0 and (row := self._next_to_read()):
             size = self._read_tokens
-            if row.request.prompt_logprobs is not None:
+            if row.sequence.prompt_logprobs is not None:
                 size = min(size, _SCORED_CHUNK)
             part = row.prompt[row.read : row.read + size]
             allowance -= len(part)
@@ -120,15 +120,15 @@ class Batch:
                 self._fail(row, error)
 
     def _read(self, row: Row, part: list[int] | torch.Tensor) -> None:
-        rivals = row.request.prompt_logprobs
+        alternatives = row.sequence.prompt_logprobs
         self.lora.select([row.adapter_id])
-        logits = self._model.read(part, row.cache, all_logits=rivals is not None)
-        if rivals is not None:
-            following = row.request.token_ids[row.read + 1 : row.read + 1 + len(part)]
-            row.prompt_logprobs += _ranked(logits, following, rivals)
+        logits = self._model.read(part, row.cache, all_logits=alternatives is not None)
+        if alternatives is not None:
+            following = row.sequence.token_ids[row.read + 1 : row.read + 1 + len(part)]
+            row.prompt_logprobs += _ranked(logits, following, alternatives)
         row.read += len(part)
         if row.read < len(row.prompt):
-            self._news.append((row.inbox, Step(())))  # a sign of life for the watchdog
+            self._outbox.append((row.inbox, Step(())))  # a sign of life for the watchdog
             return
         self._sample([row], logits[-1:])
         if not row.closed:
@@ -154,10 +154,10 @@ class Batch:
     def _sample(self, rows: list[Row], logits: torch.Tensor) -> None:
         peaks, bests = logits.max(1)
         sound, bests_ = peaks.isfinite().tolist(), bests.tolist()
-        scored = any(row.request.logprobs is not None for row in rows)
+        scored = any(row.sequence.logprobs is not None for row in rows)
         logprobs = logits.log_softmax(1) if scored else logits
         for index, row in enumerate(rows):
-            sampler, count = row.sampler, row.request.logprobs
+            sampler, count = row.sampler, row.sequence.logprobs
             try:
                 if not sound[index]:
                     raise RequestError("the model's output for this request is not finite", 500)
@@ -173,9 +173,9 @@ class Batch:
                 step.top = (list(zip(top.indices.tolist(), top.values.tolist(), strict=True)),)
             if len(sampler.generated) == 1:
                 step.queued_seconds = row.queued
-                if row.request.prompt_logprobs is not None:
+                if row.sequence.prompt_logprobs is not None:
                     step.prompt_logprobs = row.prompt_logprobs
-            self._news.append((row.inbox, step))
+            self._outbox.append((row.inbox, step))
             if step.finish:
                 self.remove(row)
 
@@ -183,16 +183,16 @@ class Batch:
         # After a CUDA fault this raises, which ends the engine's thread and turns health off.
         self._model.check_devices()
         if not isinstance(error, RequestError):
-            facts = {"id": label(row.request.context.id)}
+            facts = {"id": label(row.sequence.context.id)}
             log.error("the torch engine failed", exc_info=error, extra={"facts": facts})
             error = RequestError(f"the engine failed: {describe(error)}", 500)
-        self._news.append((row.inbox, error))
+        self._outbox.append((row.inbox, error))
         self.remove(row)
 
     def fail_everything(self, error: RequestError) -> None:
         waiting = [row for _, _, row in self._waiting]
         for row in filter(None, [*self._rows, self._reading, *waiting]):
-            self._news.append((row.inbox, error))
+            self._outbox.append((row.inbox, error))
 
     def _fail_all(self, error: Exception) -> None:
         self._model.check_devices()

@@ -10,22 +10,22 @@ from concurrent.futures import Future
 
 import torch
 
-from slotwise.core.errors import EngineDeadError, RequestError, describe
-from slotwise.core.logs import log
-from slotwise.core.types import Adapter, EngineInfo, Request, Sink, Step
+from slotwise.common.errors import EngineDeadError, RequestError, describe
+from slotwise.common.logs import log
 from slotwise.engines.base import Inbox, end_tokens, to_torch
 from slotwise.engines.torch import sampling
 from slotwise.engines.torch.batch import Batch, Row
-from slotwise.engines.torch.grammar import Grammars
+from slotwise.engines.torch.constraints import ConstraintCompiler
 from slotwise.engines.torch.model import Model
+from slotwise.protocol.engine import Adapter, EngineInfo, Sequence, Sink, Step
 from slotwise.settings.model import Settings, TorchOptions
 
 # There is no prefix cache here, so requests share nothing whatever their cache_salt.
 _FEATURES = ("prompt_embeds", "prompt_logprobs", "logits_processor", "priority", "cache_salt")
 
 
-def _deliver(news: list[tuple[Inbox, Step | RequestError]]) -> None:
-    for inbox, item in news:
+def _deliver(outbox: list[tuple[Inbox, Step | RequestError]]) -> None:
+    for inbox, item in outbox:
         inbox.put(item)
 
 
@@ -64,7 +64,7 @@ class TorchEngine:
         model = Model(settings, options)
         self.info = info = _info(model)
         self._dtype = model.module.dtype
-        self._grammars = Grammars(info.tokenizer, info.vocab_size, info.eos_ids)
+        self._constraints = ConstraintCompiler(info.tokenizer, info.vocab_size, info.eos_ids)
         self.batch = Batch(
             model,
             settings.batch_size,
@@ -81,19 +81,19 @@ class TorchEngine:
         self.loaded.set_result(None)
         try:
             with torch.inference_mode():
-                while self._obey():
+                while self._run_commands():
                     for work in (self.batch.read_prompts, self.batch.decode):
                         work()
-                        if news := self.batch.take_news():
-                            self._loop.call_soon_threadsafe(_deliver, news)
+                        if outbox := self.batch.take_outbox():
+                            self._loop.call_soon_threadsafe(_deliver, outbox)
             self._failure = "it was closed"
         except BaseException as error:
             log.critical("the torch engine's thread failed", exc_info=error)
             self._failure = describe(error)
             self.batch.fail_everything(EngineDeadError(self._failure))
-            self._loop.call_soon_threadsafe(_deliver, self.batch.take_news())
+            self._loop.call_soon_threadsafe(_deliver, self.batch.take_outbox())
 
-    def _obey(self) -> bool:
+    def _run_commands(self) -> bool:
         """Carry out what the loop has asked for, waiting if there is nothing to run."""
         while not (len(self.batch) and self._commands.empty()):
             command = self._commands.get()
@@ -103,16 +103,16 @@ class TorchEngine:
             del command  # it refers to a request, which must not outlive it while this waits
         return True
 
-    def _row(self, request: Request, inbox: Inbox) -> Row:
-        matcher = self._grammars.compile(request.guide) if request.guide else None
-        sampler = sampling.Sampler(request, self.info.eos_ids, matcher)
-        prompt = to_torch(request.embeds, self._dtype) if request.embeds else request.token_ids
-        return Row(request, prompt, sampler, inbox)
+    def _row(self, sequence: Sequence, inbox: Inbox) -> Row:
+        matcher = self._constraints.compile(sequence.constraint) if sequence.constraint else None
+        sampler = sampling.Sampler(sequence, self.info.eos_ids, matcher)
+        prompt = to_torch(sequence.embeds, self._dtype) if sequence.embeds else sequence.token_ids
+        return Row(sequence, prompt, sampler, inbox)
 
-    async def generate(self, request: Request, sink: Sink) -> None:
+    async def generate(self, sequence: Sequence, sink: Sink) -> None:
         await self.check_health()
-        prepare = functools.partial(self._row, request, Inbox(sink))
-        slow = request.guide or request.embeds
+        prepare = functools.partial(self._row, sequence, Inbox(sink))
+        slow = sequence.constraint or sequence.embeds
         row = await asyncio.to_thread(prepare) if slow else prepare()
         self._commands.put(functools.partial(self.batch.add, row))
         try:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from slotwise.core.adapters.files import LORA_KEY, read_config, read_tensors
-from slotwise.core.tensors import Tensor
-from slotwise.core.types import Adapter, Json, LayerSize
+from slotwise.adapters.files import LORA_KEY, read_config, read_tensors
+from slotwise.common.tensors import Tensor
+from slotwise.common.types import Json
+from slotwise.protocol.engine import Adapter, LayerSize
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from slotwise.core.errors import LoadError, describe
+from slotwise.common.errors import LoadError, describe
 from slotwise.engines.base import read_generation_config
 from slotwise.engines.torch import attention, packing, placement
 from slotwise.engines.torch.cache import BatchCache

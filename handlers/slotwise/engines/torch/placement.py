@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import transformers
 
-from slotwise.core.errors import LoadError
-from slotwise.core.logs import log
+from slotwise.common.errors import LoadError
+from slotwise.common.logs import log
 from slotwise.settings.model import Settings, TorchOptions
 
 

@@ -5,10 +5,10 @@ from collections.abc import Collection
 
 import torch
 
-from slotwise.core.errors import RequestError
-from slotwise.core.hooks import CURRENT
-from slotwise.core.types import Request
-from slotwise.engines.torch.grammar import Matcher
+from slotwise.common.context import CURRENT
+from slotwise.common.errors import RequestError
+from slotwise.engines.torch.constraints import Matcher
+from slotwise.protocol.engine import Sequence
 
 OPTIONS = (
     "top_p",
@@ -34,20 +34,20 @@ _COLDEST = 1e-5
 class Sampler:
     def __init__(
         self,
-        request: Request,
+        sequence: Sequence,
         eos_ids: Collection[int],
         matcher: Matcher | None,
     ) -> None:
-        self._request, self._options = request, request.options
-        self._bad_words, self._matcher = request.bad_word_ids, matcher
+        self._sequence, self._options = sequence, sequence.options
+        self._bad_words, self._matcher = sequence.bad_word_ids, matcher
         self._generator: torch.Generator | None = None
         self.generated: list[int] = []
         stops = set(self._options.get("stop_token_ids", ()))
         self._eos_ids = eos_ids
         self._ends = stops if self._options.get("ignore_eos") else stops | set(eos_ids)
         idle = {"ignore_eos", "stop_token_ids", "top_p", "top_k", "min_p", "typical_p"}
-        self._adjusts = bool(self._options.keys() - idle or matcher or request.logits_hook)
-        self.takes_the_best = request.temperature < _COLDEST and not self._adjusts
+        self._adjusts = bool(self._options.keys() - idle or matcher or sequence.logits_hook)
+        self.takes_the_best = sequence.temperature < _COLDEST and not self._adjusts
 
     def choose(self, logits: torch.Tensor) -> int:
         if self._adjusts:
@@ -55,15 +55,15 @@ class Sampler:
         best, token = logits.max(0)
         if not best.isfinite():
             raise RequestError("the request's options together leave no token to choose")
-        if self._request.temperature < _COLDEST:
+        if self._sequence.temperature < _COLDEST:
             return int(token)
         if self._generator is None:
             self._generator = torch.Generator(logits.device)
-            if self._request.seed is None:
+            if self._sequence.seed is None:
                 self._generator.seed()
             else:
-                self._generator.manual_seed(self._request.seed)
-        weights = self._narrowed((logits - best) / self._request.temperature).softmax(0)
+                self._generator.manual_seed(self._sequence.seed)
+        weights = self._narrowed((logits - best) / self._sequence.temperature).softmax(0)
         return int(torch.multinomial(weights, 1, generator=self._generator))
 
     def accept(self, token: int) -> str | None:
@@ -71,7 +71,7 @@ class Sampler:
         self.generated.append(token)
         if token in self._ends or (self._matcher and self._matcher.accept(token)):
             return "stop"
-        return "length" if len(self.generated) >= self._request.max_tokens else None
+        return "length" if len(self.generated) >= self._sequence.max_tokens else None
 
     def _banned(self) -> list[int]:
         options, generated = self._options, self.generated
@@ -82,18 +82,18 @@ class Sampler:
             if not start or generated[-len(start) :] == start:
                 banned.append(last)
         if size := options.get("no_repeat_ngram_size"):
-            seen = self._request.token_ids + generated
+            seen = self._sequence.token_ids + generated
             start = seen[len(seen) - size + 1 :]
             ends = range(size - 1, len(seen))
             banned += [seen[end] for end in ends if seen[end - size + 1 : end] == start]
         return banned
 
     def _adjusted(self, logits: torch.Tensor) -> torch.Tensor:
-        options, request = self._options, self._request
+        options, sequence = self._options, self._sequence
         if bias := options.get("logit_bias"):
             logits[list(bias)] += logits.new_tensor(list(bias.values()))
         penalty = options.get("repetition_penalty", 1)
-        if penalty != 1 and (seen := list({*request.token_ids, *self.generated})):
+        if penalty != 1 and (seen := list({*sequence.token_ids, *self.generated})):
             scores = logits[seen]
             logits[seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
         presence, frequency = (
@@ -102,9 +102,9 @@ class Sampler:
         )
         if (presence or frequency) and (counts := Counter(self.generated)):
             logits[list(counts)] -= presence + frequency * logits.new_tensor(list(counts.values()))
-        if request.logits_hook:
-            CURRENT.set(request.context)
-            changed = request.logits_hook(list(self.generated), logits)
+        if sequence.logits_hook:
+            CURRENT.set(sequence.context)
+            changed = sequence.logits_hook(list(self.generated), logits)
             if changed is not None:
                 if not isinstance(changed, torch.Tensor) or changed.shape != logits.shape:
                     raise RequestError("model.py's logits processor must return the logits", 500)

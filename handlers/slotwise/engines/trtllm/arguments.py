@@ -6,8 +6,8 @@ from typing import Any
 
 from tensorrt_llm import llmapi
 
-from slotwise.core.errors import LoadError
-from slotwise.core.types import Json
+from slotwise.common.errors import LoadError
+from slotwise.common.types import Json
 from slotwise.engines.base import parallel_degree
 from slotwise.engines.trtllm import compat
 from slotwise.settings.engine_keys import KV_CACHE_KEYS, engine_keys

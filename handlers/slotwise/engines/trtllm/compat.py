@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import tensorrt_llm
 
-from slotwise.core.errors import LoadError
-from slotwise.core.logs import log
-from slotwise.core.types import Json
+from slotwise.common.errors import LoadError
+from slotwise.common.logs import log
+from slotwise.common.types import Json
 
 # "speculative" is the sampler of the modes that draft and verify inside one model.
 Sampler = Literal["TorchSampler", "TRTLLMSampler", "tensorrt", "speculative"]

@@ -12,10 +12,11 @@ from typing import Any
 import transformers
 from tensorrt_llm.executor import LoRARequest
 
-from slotwise.core.errors import EngineDeadError, LoadError, RequestError, describe
-from slotwise.core.types import Adapter, EngineInfo, Json, Ranked, Request, Sink, Step
+from slotwise.common.errors import EngineDeadError, LoadError, RequestError, describe
+from slotwise.common.types import Json
 from slotwise.engines.base import Inbox, accepted, end_tokens
 from slotwise.engines.trtllm import arguments, compat, parts, prompt_scores, sampling
+from slotwise.protocol.engine import Adapter, EngineInfo, RankedLogprobs, Sequence, Sink, Step
 from slotwise.settings.model import Settings
 
 _WATCH_SECONDS = 1.0
@@ -102,11 +103,11 @@ class TrtllmEngine:
 
     @contextlib.contextmanager
     def _submitted(
-        self, request: Request, prompt: list[int], params: Any, salt: str | None, streaming: bool
+        self, sequence: Sequence, prompt: list[int], params: Any, salt: str | None, streaming: bool
     ) -> Iterator[Any]:
         """Use it on the loop: a result is bound to the loop that is running when it is made."""
         lora = None
-        if adapter := request.adapter:
+        if adapter := sequence.adapter:
             if self._lora_modules is None:
                 raise RequestError("the engine has no lora_config, so the base would answer", 500)
             lora = LoRARequest(adapter.engine_name, adapter.engine_id, str(adapter.path))
@@ -116,7 +117,7 @@ class TrtllmEngine:
             sampling_params=params,
             lora_request=lora,
             streaming=streaming,
-            **accepted(generate, cache_salt=salt, trace_headers=request.trace_headers),
+            **accepted(generate, cache_salt=salt, trace_headers=sequence.trace_headers),
         )
         try:
             yield result
@@ -125,15 +126,17 @@ class TrtllmEngine:
                 with contextlib.suppress(Exception):
                     result.abort()
 
-    async def _score_prompt(self, request: Request, alternatives: int) -> list[Ranked | None]:
+    async def _score_prompt(
+        self, sequence: Sequence, alternatives: int
+    ) -> list[RankedLogprobs | None]:
         """Prefill the prompt in a request of its own, so that its logits are sent only once."""
-        prompt, vocab_size = request.token_ids, self.info.vocab_size
+        prompt, vocab_size = sequence.token_ids, self.info.vocab_size
         prompt_scores.check_size(len(prompt), vocab_size)
         # Cached tokens get no logits, and a salt that no other request has matches no cache block.
         salt = uuid.uuid4().hex
         async with self._scoring:
             params = sampling.prefill_params()
-            with self._submitted(request, prompt, params, salt, streaming=False) as result:
+            with self._submitted(sequence, prompt, params, salt, streaming=False) as result:
                 await result.aresult()
             if error := compat.request_error(result):
                 raise ValueError(error)
@@ -141,7 +144,7 @@ class TrtllmEngine:
                 prompt_scores.from_logits, result.context_logits, prompt, vocab_size, alternatives
             )
 
-    def _step(self, request: Request, output: Any, sent: int, done: int) -> Step:
+    def _step(self, sequence: Sequence, output: Any, sent: int, done: int) -> Step:
         """Copy what is new. The object is the same each time, and its diffs can be stale.
 
         `sent` tokens of this part have been passed on, and `done` of the whole sequence.
@@ -149,28 +152,28 @@ class TrtllmEngine:
         tokens, finish = list(output.token_ids[sent:]), output.finish_reason
         if finish in ("cancelled", "timeout"):
             raise RequestError(f"TensorRT-LLM ended the request with the reason {finish}", 500)
-        if len(tokens) > request.max_tokens - done:
-            tokens, finish = tokens[: request.max_tokens - done], "length"
-        ends = parts.ending_tokens(request, self.info)
+        if len(tokens) > sequence.max_tokens - done:
+            tokens, finish = tokens[: sequence.max_tokens - done], "length"
+        ends = parts.ending_tokens(sequence, self.info)
         # With ignore_eos it drops the stop tokens too, and 1.0 knows only one end token.
-        early = request.options.get("min_tokens", 0) - done
+        early = sequence.options.get("min_tokens", 0) - done
         if (
             at := next((i for i, t in enumerate(tokens) if t in ends and i >= early), None)
         ) is not None:
             tokens, finish = tokens[: at + 1], "stop"
-        if finish == "stop" and len(tokens) < early and not request.guide:
+        if finish == "stop" and len(tokens) < early and not sequence.constraint:
             raise RequestError(
                 "min_tokens was not reached: here TensorRT-LLM holds back only the model's main "
                 "end token, and another end or stop token came first",
                 param="min_tokens",
             )
-        if finish is None and done + len(tokens) == request.max_tokens:
+        if finish is None and done + len(tokens) == sequence.max_tokens:
             finish = "length"
         step = Step(tokens, finish=finish)
         positions = (output.logprobs or [])[sent : sent + len(tokens)]
-        if request.logprobs is not None and len(positions) == len(tokens):
+        if sequence.logprobs is not None and len(positions) == len(tokens):
             step.logprobs = list(map(_score, positions, tokens))
-            if request.logprobs and all(isinstance(position, dict) for position in positions):
+            if sequence.logprobs and all(isinstance(position, dict) for position in positions):
                 step.top = [
                     sorted(((t, one.logprob) for t, one in at.items()), key=lambda pair: -pair[1])
                     for at in positions
@@ -190,21 +193,27 @@ class TrtllmEngine:
         return RequestError(f"TensorRT-LLM failed: {describe(error)}", 500)
 
     async def _run_part(
-        self, request: Request, output: list[int], scores: list[Ranked | None] | None, inbox: Inbox
+        self,
+        sequence: Sequence,
+        output: list[int],
+        scores: list[RankedLogprobs | None] | None,
+        inbox: Inbox,
     ) -> None:
         """Generate the next part of a sequence, and add its tokens to `output`."""
         before = len(output)
-        part = self._planner.next_part(request, before)
+        part = self._planner.next_part(sequence, before)
         logprobs = None
-        if request.logprobs is not None and self._profile.scores_tokens:
-            logprobs = max(request.logprobs, 1)  # before 1.3, 0 means no scores at all
-        params = sampling.sampling_params(request, part, before, self.info.vocab_size, logprobs)
-        prompt = request.token_ids + output
-        with self._submitted(request, prompt, params, request.cache_salt, streaming=True) as result:
+        if sequence.logprobs is not None and self._profile.scores_tokens:
+            logprobs = max(sequence.logprobs, 1)  # before 1.3, 0 means no scores at all
+        params = sampling.sampling_params(sequence, part, before, self.info.vocab_size, logprobs)
+        prompt = sequence.token_ids + output
+        with self._submitted(
+            sequence, prompt, params, sequence.cache_salt, streaming=True
+        ) as result:
             async for _ in result:
                 if error := compat.request_error(result):
                     raise ValueError(error)
-                step = self._step(request, result.outputs[0], len(output) - before, len(output))
+                step = self._step(sequence, result.outputs[0], len(output) - before, len(output))
                 if not output:
                     step.prompt_logprobs = scores
                     step.cached_tokens = getattr(result, "cached_tokens", 0)
@@ -219,24 +228,24 @@ class TrtllmEngine:
                     return
         inbox.put(Step((), finish="stop"))
 
-    async def _relay(self, request: Request, inbox: Inbox) -> None:
+    async def _relay(self, sequence: Sequence, inbox: Inbox) -> None:
         output: list[int] = []
         try:
             scores = None
-            if request.prompt_logprobs is not None:
-                scores = await self._score_prompt(request, request.prompt_logprobs)
+            if sequence.prompt_logprobs is not None:
+                scores = await self._score_prompt(sequence, sequence.prompt_logprobs)
             while not inbox.ended.done():
-                await self._run_part(request, output, scores, inbox)
+                await self._run_part(sequence, output, scores, inbox)
         except Exception as error:
             inbox.put(self._as_failure(error, begun=bool(output)))
 
-    async def generate(self, request: Request, sink: Sink) -> None:
+    async def generate(self, sequence: Sequence, sink: Sink) -> None:
         await self.check_health()
-        sampling.check(request, self._profile)
-        self._planner.check_prompt(request)
+        sampling.check(sequence, self._profile)
+        self._planner.check_prompt(sequence)
         # Through an inbox, so that the watchdog can reach a request that nothing else would wake.
         inbox = Inbox(sink)
-        self._open[inbox] = asyncio.create_task(self._relay(request, inbox))
+        self._open[inbox] = asyncio.create_task(self._relay(sequence, inbox))
         try:
             await inbox.ended
         finally:

@@ -11,9 +11,9 @@ There are two reasons for more:
 
 from dataclasses import dataclass
 
-from slotwise.core.errors import RequestError
-from slotwise.core.types import EngineInfo, Request
+from slotwise.common.errors import RequestError
 from slotwise.engines.trtllm.compat import TOP_P_DECAY, Profile
+from slotwise.protocol.engine import EngineInfo, Sequence
 
 FIRST_RESERVATION = 1024
 
@@ -26,9 +26,9 @@ class Part:
     banned: frozenset[int] = frozenset()
 
 
-def ending_tokens(request: Request, info: EngineInfo) -> frozenset[int]:
-    stops = frozenset(request.options.get("stop_token_ids", ()))
-    return stops if request.options.get("ignore_eos") else stops | info.eos_ids
+def ending_tokens(sequence: Sequence, info: EngineInfo) -> frozenset[int]:
+    stops = frozenset(sequence.options.get("stop_token_ids", ()))
+    return stops if sequence.options.get("ignore_eos") else stops | info.eos_ids
 
 
 class Planner:
@@ -36,8 +36,8 @@ class Planner:
         self._profile, self._info = profile, info
         self._longest_prefill = longest_prefill or info.context_length
 
-    def check_prompt(self, request: Request) -> None:
-        length = len(request.token_ids)
+    def check_prompt(self, sequence: Sequence) -> None:
+        length = len(sequence.token_ids)
         if length > self._longest_prefill:
             raise RequestError(
                 f"the prompt is {length} tokens long, and one prefill takes "
@@ -45,33 +45,33 @@ class Planner:
                 "option.enable_chunked_prefill=true"
             )
 
-    def _room(self, request: Request, done: int) -> int:
+    def _room(self, sequence: Sequence, done: int) -> int:
         """Count the tokens that a part may have if another is to follow it."""
         if self._profile.backend != "pytorch":
             return 0  # a built engine has a limit of its own on prompts
-        if request.guide or any(name in request.options for name in TOP_P_DECAY):
+        if sequence.constraint or any(name in sequence.options for name in TOP_P_DECAY):
             return 0  # their state would start again with the next part
-        return self._longest_prefill - len(request.token_ids) - done
+        return self._longest_prefill - len(sequence.token_ids) - done
 
-    def next_part(self, request: Request, done: int) -> Part:
+    def next_part(self, sequence: Sequence, done: int) -> Part:
         """Plan the part that follows the first `done` tokens of output."""
-        left, room = request.max_tokens - done, self._room(request, done)
-        ends = ending_tokens(request, self._info)
-        owed = max(request.options.get("min_tokens", 0) - done, 0) if ends else 0
+        left, room = sequence.max_tokens - done, self._room(sequence, done)
+        ends = ending_tokens(sequence, self._info)
+        owed = max(sequence.options.get("min_tokens", 0) - done, 0) if ends else 0
         if owed:
             one_end = len(ends) == 1 and ends == self._info.eos_ids
             exact = one_end and self._profile.counts_min_tokens
-            can_ban = "logit_bias" in self._info.options and not request.guide
+            can_ban = "logit_bias" in self._info.options and not sequence.constraint
             if not exact and can_ban and (owed == left or owed <= room):
                 return Part(owed, last=owed == left, banned=ends)
-            if not (self._profile.counts_min_tokens or request.options.get("ignore_eos")):
+            if not (self._profile.counts_min_tokens or sequence.options.get("ignore_eos")):
                 raise RequestError(
                     "min_tokens is refused for this request: the sampler would count the prompt. "
                     "It works with option.sampler_type=TRTLLMSampler and no speculation, "
                     "or on TensorRT-LLM 1.3",
                     param="min_tokens",
                 )
-        if len(request.token_ids) + request.max_tokens < self._info.context_length:
+        if len(sequence.token_ids) + sequence.max_tokens < self._info.context_length:
             return Part(left, last=True, min_tokens=owed or None)
         # The reservation doubles, so that a long reply needs few parts.
         size = min(max(FIRST_RESERVATION, done), room)

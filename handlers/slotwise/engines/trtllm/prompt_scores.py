@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from slotwise.core.errors import RequestError
-from slotwise.core.types import Ranked
+from slotwise.common.errors import RequestError
+from slotwise.protocol.engine import RankedLogprobs
 
 # The logits of the whole prompt are made on the GPU and copied to this process in float32.
 MAX_LOGITS_BYTES = 2 << 30
@@ -27,7 +27,7 @@ def check_size(length: int, vocab_size: int) -> None:
 
 def from_logits(
     logits: Any, prompt: list[int], vocab_size: int, alternatives: int
-) -> list[Ranked | None]:
+) -> list[RankedLogprobs | None]:
     """Score each token by the row before it. The first token has no score."""
     rows = 0 if logits is None else logits.shape[-2]
     if rows != len(prompt):
@@ -38,7 +38,7 @@ def from_logits(
             param="prompt_logprobs",
         )
     logits = logits.reshape(rows, -1)[:-1, :vocab_size]  # the vocabulary may be padded
-    positions: list[Ranked | None] = [None]
+    positions: list[RankedLogprobs | None] = [None]
     for start in range(0, rows - 1, _ROWS_AT_ONCE):
         logprobs = logits[start : start + _ROWS_AT_ONCE].cpu().float().log_softmax(-1)
         tokens = prompt[start + 1 : start + 1 + _ROWS_AT_ONCE]
@@ -47,8 +47,8 @@ def from_logits(
         best = logprobs.topk(alternatives)
         for row, token in enumerate(tokens):
             ranked = {token: (float(own[row]), int(ranks[row]))}
-            rivals = zip(best.indices[row].tolist(), best.values[row].tolist(), strict=True)
-            for rank, (rival, logprob) in enumerate(rivals, 1):
-                ranked.setdefault(rival, (logprob, rank))
+            likeliest = zip(best.indices[row].tolist(), best.values[row].tolist(), strict=True)
+            for rank, (alternative, logprob) in enumerate(likeliest, 1):
+                ranked.setdefault(alternative, (logprob, rank))
             positions.append(ranked)
     return positions

@@ -9,12 +9,14 @@ import torch
 from tensorrt_llm import SamplingParams
 from tensorrt_llm.llmapi import GuidedDecodingParams
 
-from slotwise.core.checks import Check, from_annotation, integer, number
-from slotwise.core.errors import RequestError
-from slotwise.core.options import CORE_NAMES, FEATURES
-from slotwise.core.types import Guide, Json, Request
+from slotwise.admission.options import CORE_NAMES, FEATURES
+from slotwise.common.checks import Check, from_annotation, integer, number
+from slotwise.common.errors import RequestError
+from slotwise.common.types import Json
 from slotwise.engines.trtllm.compat import Profile
 from slotwise.engines.trtllm.parts import Part
+from slotwise.protocol.engine import Sequence
+from slotwise.protocol.jobs import Constraint
 
 _OWNED = """end_id pad_id bad embedding_bias logits_processor apply_batched_logits_processor
     return_context_logits return_generation_logits exclude_input_from_output return_encoder_output
@@ -49,26 +51,26 @@ def honoured(profile: Profile, arguments: Json) -> tuple[dict[str, Check | None]
     return {name: check for name, check in options.items() if name not in refusals}, refusals
 
 
-def _is_greedy(request: Request) -> bool:
-    return not request.temperature or request.options.get("top_k") == 1
+def _is_greedy(sequence: Sequence) -> bool:
+    return not sequence.temperature or sequence.options.get("top_k") == 1
 
 
-def _samples_the_best_token(request: Request) -> bool:
-    if request.guide or not _is_greedy(request):
+def _samples_the_best_token(sequence: Sequence) -> bool:
+    if sequence.constraint or not _is_greedy(sequence):
         return False
-    for name, value in request.options.items():
+    for name, value in sequence.options.items():
         neutral = value == 1 if name == "repetition_penalty" else not value
         if not neutral and name not in _KEEP_THE_BEST_TOKEN:
             return False
     return True
 
 
-def check(request: Request, profile: Profile) -> None:
+def check(sequence: Sequence, profile: Profile) -> None:
     """Refuse what this sampler gets wrong for some values only."""
-    if profile.greedy_only and not _is_greedy(request):
+    if profile.greedy_only and not _is_greedy(sequence):
         raise RequestError(f"temperature is refused: {profile.greedy_only}", param="temperature")
-    if profile.no_top_logprobs and request.logprobs:
-        own_score_is_enough = request.logprobs == 1 and _samples_the_best_token(request)
+    if profile.no_top_logprobs and sequence.logprobs:
+        own_score_is_enough = sequence.logprobs == 1 and _samples_the_best_token(sequence)
         if not (profile.sampler == "TRTLLMSampler" and own_score_is_enough):
             raise RequestError(
                 f"logprobs (or top_logprobs, top_n_tokens) is refused: {profile.no_top_logprobs}",
@@ -76,23 +78,23 @@ def check(request: Request, profile: Profile) -> None:
             )
 
 
-def _guided(guide: Guide) -> Any:
-    if guide.options:
+def _guided(constraint: Constraint) -> Any:
+    if constraint.options:
         raise RequestError(
-            f"{next(iter(guide.options))} is refused: TensorRT-LLM does not support it",
-            param=guide.source,
+            f"{next(iter(constraint.options))} is refused: TensorRT-LLM does not support it",
+            param=constraint.source,
         )
-    if guide.kind == "choice":
-        escaped = (re.sub(r"[][\\^$.|?*+(){}]", r"\\\g<0>", choice) for choice in guide.value)
+    if constraint.kind == "choice":
+        escaped = (re.sub(r"[][\\^$.|?*+(){}]", r"\\\g<0>", choice) for choice in constraint.value)
         return GuidedDecodingParams(regex=f"({'|'.join(escaped)})")
-    return GuidedDecodingParams(**{guide.kind: guide.value})
+    return GuidedDecodingParams(**{constraint.kind: constraint.value})
 
 
-def _seed(request: Request, done: int) -> int | None:
-    if request.seed is not None:
+def _seed(sequence: Sequence, done: int) -> int | None:
+    if sequence.seed is not None:
         # A later part must not replay the first one's random numbers, nor another choice's.
-        return (request.seed + (done << 32)) % 2**63
-    if request.temperature:
+        return (sequence.seed + (done << 32)) % 2**63
+    if sequence.temperature:
         return secrets.randbits(63)  # without one, the C++ sampler starts every request at seed 0
     return None
 
@@ -103,10 +105,10 @@ def prefill_params() -> Any:
 
 
 def sampling_params(
-    request: Request, part: Part, done: int, vocab_size: int, logprobs: int | None
+    sequence: Sequence, part: Part, done: int, vocab_size: int, logprobs: int | None
 ) -> Any:
     """Build a fresh object: TensorRT-LLM writes into it, and into its lists."""
-    options: Json = {k: list(v) if isinstance(v, list) else v for k, v in request.options.items()}
+    options: Json = {k: list(v) if isinstance(v, list) else v for k, v in sequence.options.items()}
     if any(token >= vocab_size or token < 0 for token in options.get("bad_token_ids", ())):
         raise RequestError(f"bad_token_ids must be below {vocab_size}", param="bad_token_ids")
     if not options.get("no_repeat_ngram_size"):
@@ -117,18 +119,18 @@ def sampling_params(
         options["embedding_bias"][list(bias)] = torch.tensor(list(bias.values()))
     if words := options.pop("bad_words", None):
         options["bad"] = [space + word.lstrip() for word in words for space in ("", " ")]
-    if request.temperature:
+    if sequence.temperature:
         # Before 1.2, a temperature alone counts as greedy.
-        options.update(temperature=request.temperature, top_p=options.get("top_p", 1.0))
+        options.update(temperature=sequence.temperature, top_p=options.get("top_p", 1.0))
         options["top_k"] = options.get("top_k") or None
     else:
         options.update(top_k=1, top_p=None)
     return SamplingParams(
         **options,
         max_tokens=part.max_tokens,
-        seed=_seed(request, done),
+        seed=_seed(sequence, done),
         logprobs=logprobs,
-        guided_decoding=_guided(request.guide) if request.guide else None,
+        guided_decoding=_guided(sequence.constraint) if sequence.constraint else None,
         include_stop_str_in_output=True,  # or it cuts a stop token out of the ids
         detokenize=False,
     )

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from slotwise.core.errors import LoadError
-from slotwise.core.logs import log
+from slotwise.common.errors import LoadError
+from slotwise.common.logs import log
 from slotwise.engines.base import parallel_degree
 from slotwise.engines.vllm import compat, lora
 from slotwise.settings.findings import masked

@@ -13,15 +13,17 @@ from vllm.entrypoints.openai.completion.protocol import CompletionResponse
 from vllm.parser import ParserManager
 from vllm.utils.mistral import is_mistral_tokenizer
 
-from slotwise.core import logs
-from slotwise.core.chat import NO_TEMPLATE
-from slotwise.core.errors import LoadError, RequestError, UnrenderableError
-from slotwise.core.types import Chat, Guide, Json, Parsed, RenderedChat, ToolCall
+from slotwise.common import logs
+from slotwise.common.errors import LoadError, RequestError, UnrenderableError
+from slotwise.common.types import Json
 from slotwise.engines.base import accepted
 from slotwise.engines.vllm import compat
+from slotwise.protocol.engine import Parsed, RenderedChat, ToolCall
+from slotwise.protocol.jobs import Constraint, Conversation
 from slotwise.settings.model import Settings
+from slotwise.text.templates import NO_TEMPLATE
 
-_GUIDE_KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+_CONSTRAINT_KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 _NOTHING = Parsed("", "")
 
 
@@ -86,7 +88,7 @@ class ChatRenderer:
         self._parser_class = parser_class(settings, model_config, renderer.tokenizer)
         self._lock = threading.Lock()  # the renderer reconfigures its tokenizer on each call
 
-    def _check(self, chat: Chat) -> None:
+    def _check(self, chat: Conversation) -> None:
         if self._model_config.hf_config.model_type == "gpt_oss":
             raise RequestError(
                 "messages is refused: GPT-OSS chats need the Harmony format, which is not "
@@ -102,7 +104,7 @@ class ChatRenderer:
                     param="tool_choice",
                 )
 
-    def _request(self, chat: Chat, guide: Guide | None) -> Any:
+    def _request(self, chat: Conversation, constraint: Constraint | None) -> Any:
         fields = {
             "messages": chat.messages,
             "tools": chat.tools,
@@ -114,15 +116,17 @@ class ChatRenderer:
             "reasoning_effort": chat.reasoning_effort,
             "documents": chat.documents,
             "chat_template_kwargs": chat.template_kwargs or None,
-            "structured_outputs": guide and {guide.kind: guide.value},
+            "structured_outputs": constraint and {constraint.kind: constraint.value},
             "stream": chat.streams,
         }
         return ChatCompletionRequest(**{k: v for k, v in fields.items() if v is not None})
 
-    def __call__(self, chat: Chat, guide: Guide | None) -> RenderedChat:
+    def __call__(self, chat: Conversation, constraint: Constraint | None) -> RenderedChat:
         self._check(chat)
         try:
-            return self._render(self._request(chat, guide), guide, chat.template or self._template)
+            return self._render(
+                self._request(chat, constraint), constraint, chat.template or self._template
+            )
         except ValidationError as error:
             first = error.errors()[0]  # without its input, which is the prompt
             where = ".".join(str(part) for part in first["loc"][:3])
@@ -132,7 +136,9 @@ class ChatRenderer:
                 raise RequestError(NO_TEMPLATE, param="messages") from None
             raise UnrenderableError(error) from None
 
-    def _render(self, request: Any, guide: Guide | None, template: str | None) -> RenderedChat:
+    def _render(
+        self, request: Any, constraint: Constraint | None, template: str | None
+    ) -> RenderedChat:
         tokenizer = self._renderer.tokenizer
         if mistral := is_mistral_tokenizer(tokenizer):
             from vllm.tokenizers import mistral as rules
@@ -151,7 +157,7 @@ class ChatRenderer:
         )
         with self._lock:
             _, (prompt,) = self._renderer.render_chat([request.messages], params, unlimited)
-        rendered = RenderedChat(list(prompt["prompt_token_ids"]), guide)
+        rendered = RenderedChat(list(prompt["prompt_token_ids"]), constraint)
         always = getattr(self._parser_class, "always_adjust_request", False) is True
         if self._parser_class and (tools or always or self._parser_class.reasoning_parser_cls):
             self._add_parser(rendered, request, params.chat_template_kwargs)
@@ -171,11 +177,11 @@ class ChatRenderer:
         parser = new_parser()
         before = request.structured_outputs
         request = parser.adjust_request(request=request)
-        if (constraint := request.structured_outputs) and constraint is not before:
-            kind = next(kind for kind in _GUIDE_KINDS if getattr(constraint, kind) is not None)
-            value = getattr(constraint, kind)
+        if (added := request.structured_outputs) and added is not before:
+            kind = next(kind for kind in _CONSTRAINT_KINDS if getattr(added, kind) is not None)
+            value = getattr(added, kind)
             value = json.loads(value) if kind == "json" and isinstance(value, str) else value
-            rendered.guide = Guide(kind, value, "tools")
+            rendered.constraint = Constraint(kind, value, "tools")
         rendered.keep_special_tokens = not request.skip_special_tokens
         rendered.new_parser = lambda: _Parser(new_parser, request, rendered.token_ids)
         if compat.parser_wrote_the_grammar(request):

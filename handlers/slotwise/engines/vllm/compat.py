@@ -10,8 +10,8 @@ import vllm
 from vllm import envs
 from vllm.config.lora import LoRAConfig
 
-from slotwise.core.logs import log
-from slotwise.core.types import EngineLimits
+from slotwise.common.logs import log
+from slotwise.protocol.engine import EngineLimits
 
 NEWEST_TRIED = (0, 35)
 WORKER_EXTENSION = "slotwise.engines.vllm.worker.Extension"

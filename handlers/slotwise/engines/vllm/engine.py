@@ -12,12 +12,12 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine import exceptions
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from slotwise.core.errors import EngineDeadError, LoadError, RequestError, describe
-from slotwise.core.logs import log
-from slotwise.core.types import Adapter, EngineInfo, Request, Sink
+from slotwise.common.errors import EngineDeadError, LoadError, RequestError, describe
+from slotwise.common.logs import log
 from slotwise.engines.base import accepted, end_tokens, to_torch
 from slotwise.engines.vllm import arguments, chat, compat, lora, parallel, sampling
 from slotwise.engines.vllm.outputs import Reader
+from slotwise.protocol.engine import Adapter, EngineInfo, Sequence, Sink
 from slotwise.settings.model import Settings
 
 _DEAD = "vLLM's engine process has died"
@@ -59,16 +59,16 @@ class VllmEngine:
             response_object=chat.response_object,
         )
 
-    async def _prompt(self, request: Request) -> Any:
-        prompt: dict[str, Any] = {"cache_salt": request.cache_salt} if request.cache_salt else {}
-        if request.embeds:
+    async def _prompt(self, sequence: Sequence) -> Any:
+        prompt: dict[str, Any] = {"cache_salt": sequence.cache_salt} if sequence.cache_salt else {}
+        if sequence.embeds:
             dtype = self.llm.model_config.dtype
-            prompt["prompt_embeds"] = await asyncio.to_thread(to_torch, request.embeds, dtype)
+            prompt["prompt_embeds"] = await asyncio.to_thread(to_torch, sequence.embeds, dtype)
         else:
-            prompt["prompt_token_ids"] = request.token_ids
+            prompt["prompt_token_ids"] = sequence.token_ids
         return self.llm.renderer.render_cmpl([prompt])[0]
 
-    def _failure(self, error: Exception, request: Request, begun: bool) -> RequestError:
+    def _failure(self, error: Exception, sequence: Sequence, begun: bool) -> RequestError:
         if isinstance(error, RequestError):
             return error
         if isinstance(error, exceptions.EngineDeadError) or self.llm.errored:
@@ -76,31 +76,31 @@ class VllmEngine:
         # Its validation error stopped being a ValueError between releases.
         kinds = {kind.__name__ for kind in type(error).__mro__}
         if not begun and kinds & {"ValueError", "TypeError", "VLLMClientError"}:
-            param = request.guide.source if request.guide else None
+            param = sequence.constraint.source if sequence.constraint else None
             param = getattr(error, "parameter", None) or param
-            message = f"vLLM refuses {param or 'the request'}: {compat.reason(error)}"
+            message = f"vLLM refuses {param or 'the sequence'}: {compat.reason(error)}"
             return RequestError(message, param=param)
         return RequestError(f"vLLM failed: {describe(error)}", getattr(error, "http_status", 500))
 
-    async def generate(self, request: Request, sink: Sink) -> None:
-        reader, add = Reader(request, sink, self.info.eos_ids), self.llm.add_request
+    async def generate(self, sequence: Sequence, sink: Sink) -> None:
+        reader, add = Reader(sequence, sink, self.info.eos_ids), self.llm.add_request
         try:
             collector = await add(
-                request.key,
-                await self._prompt(request),
-                sampling.sampling_params(request),
-                lora_request=lora.lora_request(request.adapter) if request.adapter else None,
-                priority=request.priority,
-                trace_headers=request.trace_headers,
-                **(request.hints and accepted(add, **request.hints)),
+                sequence.key,
+                await self._prompt(sequence),
+                sampling.sampling_params(sequence),
+                lora_request=lora.lora_request(sequence.adapter) if sequence.adapter else None,
+                priority=sequence.priority,
+                trace_headers=sequence.trace_headers,
+                **(sequence.hints and accepted(add, **sequence.hints)),
             )
             await reader.read(collector)
         except Exception as error:
-            raise self._failure(error, request, reader.begun) from None
+            raise self._failure(error, sequence, reader.begun) from None
         finally:
             if not reader.finished:
                 with contextlib.suppress(Exception):  # a dead engine cannot be told to abort
-                    await self.llm.abort(request.key)
+                    await self.llm.abort(sequence.key)
 
     async def load_adapter(self, adapter: Adapter) -> None:
         try:

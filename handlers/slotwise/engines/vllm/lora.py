@@ -11,14 +11,15 @@ from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
-from slotwise.core.adapters.checkpoint import Checkpoint, is_embedding, is_head
-from slotwise.core.adapters.files import BadAdapterError, find_adapters, lora_layers, read_config
-from slotwise.core.errors import LoadError
-from slotwise.core.tensors import Tensor
-from slotwise.core.types import Adapter, Json, LayerSize
+from slotwise.adapters.checkpoint import Checkpoint, is_embedding, is_head
+from slotwise.adapters.files import BadAdapterError, lora_layers, read_config
+from slotwise.common.errors import LoadError
+from slotwise.common.tensors import Tensor
+from slotwise.common.types import Json
 from slotwise.engines.base import accepted
 from slotwise.engines.vllm import compat
-from slotwise.settings.model import Settings
+from slotwise.protocol.engine import Adapter, LayerSize
+from slotwise.settings.model import Settings, find_adapters
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only values of max_lora_rank that it takes
 # With prompt embeddings in a batch, vLLM embeds only some of its tokens but keeps the adapter

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from slotwise.core.errors import RequestError
-from slotwise.core.types import Request, Sink, Step, Top
+from slotwise.common.errors import RequestError
 from slotwise.engines.vllm import compat
+from slotwise.protocol.engine import Sequence, Sink, Step, TopLogprobs
 
 
-def _top(position: dict[int, Any], count: int | None) -> Top:
+def _top(position: dict[int, Any], count: int | None) -> TopLogprobs:
     ranked = sorted(position.items(), key=lambda item: -item[1].logprob)
     return [(token, scored.logprob) for token, scored in ranked[:count]]
 
@@ -26,18 +26,18 @@ def _add_first_facts(step: Step, output: Any) -> None:
 class _Bans:
     """Notices a step at which the options left no token. vLLM then returns a banned one."""
 
-    def __init__(self, request: Request, eos_ids: frozenset[int]) -> None:
-        self._allowed = set(request.options.get("allowed_token_ids") or ())
-        self._bad_words = request.bad_word_ids
+    def __init__(self, sequence: Sequence, eos_ids: frozenset[int]) -> None:
+        self._allowed = set(sequence.options.get("allowed_token_ids") or ())
+        self._bad_words = sequence.bad_word_ids
         # vLLM lets a finished constraint end the sequence before min_tokens.
-        self._min_tokens = 0 if request.guide else request.options.get("min_tokens", 0)
-        self._ends = {*eos_ids, *request.options.get("stop_token_ids", ())}
+        self._min_tokens = 0 if sequence.constraint else sequence.options.get("min_tokens", 0)
+        self._ends = {*eos_ids, *sequence.options.get("stop_token_ids", ())}
         self._generated: list[int] = []
 
     @staticmethod
-    def may_leave_nothing(request: Request) -> bool:
-        return "allowed_token_ids" in request.options or bool(
-            request.guide and request.bad_word_ids
+    def may_leave_nothing(sequence: Sequence) -> bool:
+        return "allowed_token_ids" in sequence.options or bool(
+            sequence.constraint and sequence.bad_word_ids
         )
 
     def check(self, tokens: list[int]) -> None:
@@ -63,11 +63,11 @@ class Reader:
     vLLM should stop calling it, every output still arrives through `get`.
     """
 
-    def __init__(self, request: Request, sink: Sink, eos_ids: frozenset[int]) -> None:
-        self._request, self._sink = request, sink
-        self._bans = _Bans(request, eos_ids) if _Bans.may_leave_nothing(request) else None
-        self._chosen = "logprob_token_ids" in request.options
-        self._rivals = None if self._chosen else request.logprobs
+    def __init__(self, sequence: Sequence, sink: Sink, eos_ids: frozenset[int]) -> None:
+        self._sequence, self._sink = sequence, sink
+        self._bans = _Bans(sequence, eos_ids) if _Bans.may_leave_nothing(sequence) else None
+        self._chosen = "logprob_token_ids" in sequence.options
+        self._alternatives = None if self._chosen else sequence.logprobs
         self.begun = False
         self.finished = False  # vLLM has let go of the request
 
@@ -103,8 +103,8 @@ class Reader:
         step = Step(tokens, None, None, one.finish_reason)
         if scores := one.logprobs:
             step.logprobs = [at[t].logprob for at, t in zip(scores, tokens, strict=True)]
-            if self._rivals or self._chosen:
-                step.top = [_top(position, self._rivals) for position in scores]
+            if self._alternatives or self._chosen:
+                step.top = [_top(position, self._alternatives) for position in scores]
         if not self.begun:
             self.begun = bool(tokens)
             _add_first_facts(step, output)
@@ -114,8 +114,8 @@ class Reader:
         return self._sink(step) or self.finished
 
     def _check_ending(self, finish: str) -> None:
-        if finish == "error" and (guide := self._request.guide):
-            source = guide.source
+        if finish == "error" and (constraint := self._sequence.constraint):
+            source = constraint.source
             raise RequestError(f"vLLM cannot apply {source} to this model", param=source)
         if finish in ("error", "abort"):
             raise RequestError(f"vLLM ended the request with the reason {finish}", 500)

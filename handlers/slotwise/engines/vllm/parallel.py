@@ -8,9 +8,9 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from slotwise.core.errors import LoadError, describe
-from slotwise.core.logs import log
-from slotwise.core.processes import Reaper
+from slotwise.common.errors import LoadError, describe
+from slotwise.common.logs import log
+from slotwise.common.processes import Reaper
 from slotwise.engines.vllm import arguments
 from slotwise.settings import parallel
 from slotwise.settings.model import Settings

@@ -7,11 +7,11 @@ from typing import Any
 
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-from slotwise.core.checks import Check, from_annotation
-from slotwise.core.errors import RequestError
-from slotwise.core.options import CORE_NAMES, FEATURES
-from slotwise.core.types import Request
+from slotwise.admission.options import CORE_NAMES, FEATURES
+from slotwise.common.checks import Check, from_annotation
+from slotwise.common.errors import RequestError
 from slotwise.engines.vllm import compat
+from slotwise.protocol.engine import Sequence
 
 _NOT_RETURNED = "its result has no place in any reply"
 _UNRETURNED = ("prompt_logprob_token_ids", "prompt_logprob_start", "routed_experts_prompt_start")
@@ -59,27 +59,27 @@ class BadWordSpeller:
         return list(params.bad_words_token_ids)
 
 
-def sampling_params(request: Request) -> Any:
+def sampling_params(sequence: Sequence) -> Any:
     guided = None
-    if guide := request.guide:
-        if guide.options:
+    if constraint := sequence.constraint:
+        if constraint.options:
             raise RequestError(
-                f"{next(iter(guide.options))} is refused: vLLM ignores it in a request; "
+                f"{next(iter(constraint.options))} is refused: vLLM ignores it in a request; "
                 "see option.structured_outputs_config",
-                param=guide.source,
+                param=constraint.source,
             )
-        guided = StructuredOutputsParams(**{guide.kind: guide.value})
+        guided = StructuredOutputsParams(**{constraint.kind: constraint.value})
     # vLLM extends some of these lists, and the sequences of one request share them.
-    options = {k: list(v) if isinstance(v, list) else v for k, v in request.options.items()}
+    options = {k: list(v) if isinstance(v, list) else v for k, v in sequence.options.items()}
     return SamplingParams(
         **options,
-        max_tokens=request.max_tokens,
-        temperature=request.temperature,
-        seed=request.seed,
-        logprobs=None if options.get("logprob_token_ids") else request.logprobs,
-        prompt_logprobs=request.prompt_logprobs,
+        max_tokens=sequence.max_tokens,
+        temperature=sequence.temperature,
+        seed=sequence.seed,
+        logprobs=None if options.get("logprob_token_ids") else sequence.logprobs,
+        prompt_logprobs=sequence.prompt_logprobs,
         structured_outputs=guided,
-        extra_args=dict(request.extra_args) if request.extra_args else None,
+        extra_args=dict(sequence.extra_args) if sequence.extra_args else None,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
         skip_clone=True,

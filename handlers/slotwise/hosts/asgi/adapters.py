@@ -8,13 +8,13 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from slotwise.core.adapters.registration import Registration
-from slotwise.core.adapters.registry import LORA_OFF
-from slotwise.core.checks import integer, mapping, short_string, string
-from slotwise.core.errors import RequestError, show
-from slotwise.core.service import Service
-from slotwise.core.types import Json
+from slotwise.adapters.registration import Registration
+from slotwise.adapters.registry import LORA_OFF
+from slotwise.common.checks import integer, mapping, short_string, string
+from slotwise.common.errors import RequestError, show
+from slotwise.common.types import Json
 from slotwise.hosts.adapter_calls import change_adapter
+from slotwise.service.service import Service
 
 _MOST_BODY = 1 << 16
 

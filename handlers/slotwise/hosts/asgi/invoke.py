@@ -6,11 +6,11 @@ from urllib.parse import parse_qsl
 import orjson
 from starlette.types import Receive, Scope, Send
 
-from slotwise.core.call import Incoming
-from slotwise.core.errors import RequestError
-from slotwise.core.exchange import CLOSED, CUSTOM_ATTRIBUTES
-from slotwise.core.mailbox import Mailbox, error_body, nested_error
-from slotwise.core.service import Service
+from slotwise.common.errors import RequestError
+from slotwise.protocol.dialect import RawRequest
+from slotwise.service.buffer import ReplyBuffer, error_body, nested_error
+from slotwise.service.live import CLOSED, CUSTOM_ATTRIBUTES
+from slotwise.service.service import Service
 
 # The server applies back-pressure between sends, so a reader that has stopped leaves the rest in
 # the mailbox, where it is counted.
@@ -79,60 +79,64 @@ class Invoke:
         if body is None:
             return
         query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
-        loop, news, task = asyncio.get_running_loop(), asyncio.Event(), asyncio.current_task()
+        loop, changed, task = asyncio.get_running_loop(), asyncio.Event(), asyncio.current_task()
         assert task
         unread, timer = 0, None
 
         def give_up_unless_read(before: int) -> None:
             nonlocal timer
-            if box.unsent == before:
+            if buffer.unsent == before:
                 task.cancel()
             else:
-                timer = loop.call_later(PATIENCE_SECONDS, give_up_unless_read, box.unsent)
+                timer = loop.call_later(PATIENCE_SECONDS, give_up_unless_read, buffer.unsent)
 
-        def notify(box: Mailbox) -> None:
+        def notify(buffer: ReplyBuffer) -> None:
             nonlocal unread
-            news.set()
-            if box.done and box.unsent and relaying and not unread:
-                unread = box.unsent
+            changed.set()
+            if buffer.done and buffer.unsent and relaying and not unread:
+                unread = buffer.unsent
                 self._budget.held += unread
                 give_up_unless_read(-1)
 
         async def watch() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            exchange.stop(RequestError(_GONE, CLOSED))
+            live.stop(RequestError(_GONE, CLOSED))
 
-        box, relaying = Mailbox(notify), True
-        exchange = self._service.submit(Incoming(_headers(scope), body, self._route, query), box)
+        buffer, relaying = ReplyBuffer(notify), True
+        live = self._service.submit(RawRequest(_headers(scope), body, self._route, query), buffer)
         del body
         watcher = loop.create_task(watch())
         try:
-            await self._relay(box, news, send)
+            await self._relay(buffer, changed, send)
         finally:
             relaying = False
             watcher.cancel()
             self._budget.held -= unread
             if timer:
                 timer.cancel()
-            if not box.done:
-                exchange.stop(RequestError(_GONE, CLOSED))
+            if not buffer.done:
+                live.stop(RequestError(_GONE, CLOSED))
 
-    async def _relay(self, box: Mailbox, news: asyncio.Event, send: Send) -> None:
-        await news.wait()
-        headers = [(name.lower().encode(), value.encode()) for name, value in box.headers.items()]
-        if box.error:
-            body = failure_body(box.error, self._route, box.body_id if self._id_in_errors else None)
-            box.close(body, box.error)
-        if box.error or box.whole:
-            headers.append((b"content-length", b"%d" % box.written))
-        status = box.error.status if box.error else 200
+    async def _relay(self, buffer: ReplyBuffer, changed: asyncio.Event, send: Send) -> None:
+        await changed.wait()
+        headers = [
+            (name.lower().encode(), value.encode()) for name, value in buffer.headers.items()
+        ]
+        if buffer.error:
+            body = failure_body(
+                buffer.error, self._route, buffer.body_id if self._id_in_errors else None
+            )
+            buffer.close(body, buffer.error)
+        if buffer.error or buffer.whole:
+            headers.append((b"content-length", b"%d" % buffer.written))
+        status = buffer.error.status if buffer.error else 200
         await send({"type": "http.response.start", "status": status, "headers": headers})
         while True:
-            news.clear()
-            data, last = box.take(_SEND_BYTES)
+            changed.clear()
+            data, last = buffer.take(_SEND_BYTES)
             await send({"type": "http.response.body", "body": data, "more_body": not last})
             if last:
                 return
-            if not box.chunks:
-                await news.wait()
+            if not buffer.chunks:
+                await changed.wait()

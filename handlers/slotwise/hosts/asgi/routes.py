@@ -9,11 +9,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from slotwise.core.errors import RequestError, show
-from slotwise.core.mailbox import JSON
-from slotwise.core.service import Service
+from slotwise.common.errors import RequestError, show
 from slotwise.hosts.asgi.adapters import AdapterRoutes
 from slotwise.hosts.asgi.invoke import Budget, Invoke, failure_body
+from slotwise.service.buffer import JSON
+from slotwise.service.service import Service
 
 _GENERATING = {
     "/invocations": None,

@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Iterator
 
 import uvicorn
 
-from slotwise.core.errors import LoadError, RequestError
-from slotwise.core.logs import log
-from slotwise.core.service import Service
+from slotwise.common.errors import LoadError, RequestError
+from slotwise.common.logs import log
 from slotwise.hosts.asgi.routes import create_app
+from slotwise.service.service import Service
 
 _LAST_BYTES_SECONDS = 2  # after the drain, for the errors of what was cut off to be sent
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from slotwise.core.metrics import Outcome
+from slotwise.service.metrics import Outcome
 
 
 def wanted(properties: Mapping[str, Any]) -> bool:

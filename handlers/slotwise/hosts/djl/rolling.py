@@ -5,13 +5,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from slotwise.core.call import Incoming
-from slotwise.core.errors import RequestError
-from slotwise.core.exchange import CLOSED, Exchange
-from slotwise.core.logs import log
-from slotwise.core.mailbox import Mailbox
-from slotwise.core.service import Service
+from slotwise.common.errors import RequestError
+from slotwise.common.logs import log
 from slotwise.hosts.djl import unpack, wire
+from slotwise.protocol.dialect import RawRequest
+from slotwise.service.buffer import ReplyBuffer
+from slotwise.service.live import CLOSED, LiveRequest
+from slotwise.service.service import Service
 
 # Java can bring a new request only between calls, so a call that has nothing to say still returns:
 # soon while a slot is free, and now and then when none is.
@@ -21,11 +21,11 @@ _WAIT_A_SLOT = 0.0002
 
 
 class _Slot:
-    __slots__ = ("box", "exchange", "opened")
+    __slots__ = ("buffer", "live", "opened")
 
-    def __init__(self, box: Mailbox) -> None:
-        self.box = box
-        self.exchange: Exchange | None = None
+    def __init__(self, buffer: ReplyBuffer) -> None:
+        self.buffer = buffer
+        self.live: LiveRequest | None = None
         self.opened = False  # Java has had the headers
 
 
@@ -43,7 +43,7 @@ class RollingHost:
         self._witness: _Slot | None = None
         self._answered = False  # the witness's client has had its error
 
-    def _notify(self, _: Mailbox) -> None:
+    def _notify(self, _: ReplyBuffer) -> None:
         # Queued behind the other requests that this engine step woke: one wake-up for them all.
         if not self._waking:
             self._waking = True
@@ -53,14 +53,14 @@ class RollingHost:
         self._waking = False
         self._ready.set()
 
-    def _start(self, arrivals: list[tuple[_Slot, Incoming]]) -> None:
-        for slot, incoming in arrivals:
-            slot.exchange = self._service.submit(incoming, slot.box)
+    def _start(self, arrivals: list[tuple[_Slot, RawRequest]]) -> None:
+        for slot, raw in arrivals:
+            slot.live = self._service.submit(raw, slot.buffer)
 
     def _stop(self, slots: list[_Slot]) -> None:
         for slot in slots:
-            if slot.exchange:
-                slot.exchange.stop(RequestError("DJL dropped the batch", CLOSED))
+            if slot.live:
+                slot.live.stop(RequestError("DJL dropped the batch", CLOSED))
 
     def _reset(self) -> None:
         self._loop.call_soon_threadsafe(self._stop, self._slots)
@@ -90,10 +90,10 @@ class RollingHost:
             log.error("DJL has %d running slots, not %d; failing them", running, len(self._slots))
             self._reset()
             for _ in range(running):
-                self._slots.append(lost := _Slot(Mailbox(lambda _: self._ready.set())))
-                lost.box.close(error=RequestError("the request's slot was lost", 500))
+                self._slots.append(lost := _Slot(ReplyBuffer(lambda _: self._ready.set())))
+                lost.buffer.close(error=RequestError("the request's slot was lost", 500))
         new = unpack.members(inputs, skip=running)
-        arrivals = [(_Slot(Mailbox(self._notify)), new[at]) for at in range(running, size)]
+        arrivals = [(_Slot(ReplyBuffer(self._notify)), new[at]) for at in range(running, size)]
         self._slots += [slot for slot, _ in arrivals]
         self._loop.call_soon_threadsafe(self._start, arrivals)
 
@@ -106,35 +106,35 @@ class RollingHost:
             # Java restarts a worker only if it dies during a call, and forgets that call's slots.
             # So one slot gets its error but stays in the batch, to be the only one in that call.
             self._witness = min(
-                self._slots, key=lambda slot: (slot.box.written > 0, slot.box.whole)
+                self._slots, key=lambda slot: (slot.buffer.written > 0, slot.buffer.whole)
             )
         for position, slot in enumerate(self._slots):
-            box = slot.box
-            if not (box.chunks or box.done):
+            buffer = slot.buffer
+            if not (buffer.chunks or buffer.done):
                 items.append(nothing)
                 staying.append(slot)
                 continue
             if not slot.opened:
                 slot.opened = True
-                for name, value in box.headers.items():
+                for name, value in buffer.headers.items():
                     headers[f"batch_{position}_{name}"] = value
             if slot is self._witness and dead:
                 item, last = self._last_words(slot, dead), False
             else:
-                data, last = box.take(wire.MOST_BYTES)
-                item = wire.failure(box.error) if last and box.error else piece(data, last)
+                data, last = buffer.take(wire.MOST_BYTES)
+                item = wire.failure(buffer.error) if last and buffer.error else piece(data, last)
             items.append(item)
             if not last:
                 staying.append(slot)
-                if box.done:
+                if buffer.done:
                     self._ready.set()
         self._slots = staying
         return wire.messages([(headers, items)])
 
     def _last_words(self, slot: _Slot, dead: RequestError) -> bytes:
-        if slot.box.chunks:
-            return wire.piece(slot.box.take(wire.MOST_BYTES)[0], False)
+        if slot.buffer.chunks:
+            return wire.piece(slot.buffer.take(wire.MOST_BYTES)[0], False)
         if self._answered:
             return wire.NOTHING
         self._answered = True
-        return wire.failure(slot.box.error or dead, last=False)
+        return wire.failure(slot.buffer.error or dead, last=False)

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from slotwise.core.call import Incoming
+from slotwise.protocol.dialect import RawRequest
 
 
-def incoming(properties: Mapping[str, Any], content: Mapping[str, bytes]) -> Incoming:
+def raw_request(properties: Mapping[str, Any], content: Mapping[str, bytes]) -> RawRequest:
     headers = {key.lower(): value for key, value in properties.items() if isinstance(value, str)}
     query = {
         key: value.decode(errors="replace")
         for key, value in content.items()
         if key not in ("data", "seed")
     }
-    return Incoming(
+    return RawRequest(
         headers, content.get("data", b""), query=query, host_id=headers.get("requestid")
     )
 
@@ -23,7 +23,7 @@ def content_of(inputs: Any) -> dict[str, bytes]:
     return {key or "data": value for key, value in pairs}
 
 
-def members(inputs: Any, skip: int = 0) -> dict[int, Incoming]:
+def members(inputs: Any, skip: int = 0) -> dict[int, RawRequest]:
     """Split a batch by position, passing over its first `skip` content items."""
     properties: dict[int, dict[str, Any]] = {}
     content: dict[int, dict[str, bytes]] = {}
@@ -34,7 +34,7 @@ def members(inputs: Any, skip: int = 0) -> dict[int, Incoming]:
             if dot and prefix.startswith("batch_") and prefix[6:].isdecimal():
                 target.setdefault(int(prefix[6:]), {})[name] = value
     return {
-        position: incoming(properties.get(position, {}), content.get(position, {}))
+        position: raw_request(properties.get(position, {}), content.get(position, {}))
         for position in sorted({*properties, *content})
     }
 

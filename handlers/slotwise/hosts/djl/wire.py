@@ -13,7 +13,7 @@ from typing import Any
 from djl_python.inputs import Input
 from djl_python.outputs import Output
 
-from slotwise.core.errors import RequestError
+from slotwise.common.errors import RequestError
 
 # Java drops the connection, and every request on it, at 20 MiB in one item.
 MOST_BYTES = 16 << 20

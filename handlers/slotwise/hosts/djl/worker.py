@@ -7,14 +7,14 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, NoReturn, TypeVar
 
-from slotwise.core.adapters.store import Store
-from slotwise.core.errors import LoadError, RequestError, describe
-from slotwise.core.logs import label, log
-from slotwise.core.service import Service
+from slotwise.adapters.store import Store
+from slotwise.common.errors import LoadError, RequestError, describe
+from slotwise.common.logs import label, log
 from slotwise.hosts.adapter_calls import change_adapter
 from slotwise.hosts.djl import dynamic, metrics, unpack, wire
 from slotwise.hosts.djl.rolling import RollingHost
 from slotwise.hosts.djl.streaming import StreamingHost
+from slotwise.service.service import Service
 from slotwise.settings.model import Settings
 
 T = TypeVar("T")

@@ -1,0 +1,103 @@
+"""Reads an adapter's files, and any safetensors file, without torch."""
+
+import json
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from slotwise.common import torch_file
+from slotwise.common.tensors import STORAGE, Tensor
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# Where transformers saves a chat template. The first file that has one wins.
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
+# Its groups are the layer's name, "embedding_" for an embedding layer, and A or B.
+LORA_KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
+# The dtype of a tensor whose values numpy cannot hold, such as float8. Only its shape is real.
+OPAQUE = "opaque"
+
+_DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
+
+
+class BadAdapterError(Exception):
+    """The message is the reason, fit to show to a caller."""
+
+
+def weights_file(folder: Path) -> Path:
+    for name in WEIGHTS:
+        if (folder / name).is_file():
+            return folder / name
+    raise BadAdapterError(f"it has no {' or '.join(WEIGHTS)}")
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((folder / CONFIG).read_bytes())
+    except FileNotFoundError:
+        raise BadAdapterError(f"it has no {CONFIG}") from None
+    except (ValueError, RecursionError) as error:
+        raise BadAdapterError(f"its {CONFIG} is not JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise BadAdapterError(f"its {CONFIG} is not a JSON object")
+    return config
+
+
+def map_safetensors(path: Path) -> dict[str, Tensor]:
+    """Return a file's tensors, mapped from disk so that only the values in use are read.
+
+    The library validates the file. It cannot hand bfloat16 to numpy, so the mapping is done here.
+    """
+    with safe_open(path, "numpy"), path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_size))
+    header.pop("__metadata__", None)
+    data = np.memmap(path, "u1", "r")[8 + header_size :]
+    tensors = {}
+    for key, entry in header.items():
+        if dtype := _DTYPES.get(entry["dtype"]):
+            start, end = entry["data_offsets"]
+            values = data[start:end].view(STORAGE[dtype]).reshape(entry["shape"])
+            tensors[key] = Tensor(values, dtype)
+        else:
+            tensors[key] = Tensor(np.broadcast_to(np.int32(0), entry["shape"]), OPAQUE)
+    return tensors
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    path = weights_file(folder)
+    try:
+        if path.suffix == ".safetensors":
+            return map_safetensors(path)
+        if not zipfile.is_zipfile(path):
+            raise ValueError("it is not in the format of torch 1.6 or later; save it again")
+        with path.open("rb") as file:
+            saved = torch_file.load(file, 16 * path.stat().st_size, most_script_bytes=64 << 20)
+        named = isinstance(saved, dict) and all(isinstance(key, str) for key in saved)
+        if not named or not all(isinstance(tensor, Tensor) for tensor in saved.values()):
+            raise ValueError("it holds more than named tensors")
+        return dict(saved)
+    except (OSError, ValueError, SafetensorError) as error:
+        raise BadAdapterError(f"{path.name} cannot be read: {error}") from None
+
+
+def lora_layers(folder: Path) -> set[str]:
+    """Name the layers that an adapter has LoRA weights for."""
+    return {match[1] for key in read_tensors(folder) if (match := LORA_KEY.fullmatch(key))}
+
+
+def read_chat_template(folder: Path) -> str | None:
+    """Return the chat template that was saved beside a model or an adapter, if there is one."""
+    for name in TEMPLATE_FILES:
+        try:
+            text = (folder / name).read_text(encoding="utf-8-sig")
+            template = text if name.endswith(".jinja") else json.loads(text)["chat_template"]
+        except (OSError, ValueError, LookupError, TypeError):
+            continue
+        if isinstance(template, str):
+            return template
+    return None

@@ -1,0 +1,283 @@
+"""The adapters that are registered, and the changes to that list."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from slotwise.adapters import store
+from slotwise.adapters.checkpoint import Checkpoint
+from slotwise.adapters.files import BadAdapterError, read_chat_template
+from slotwise.adapters.registration import Registration
+from slotwise.adapters.residency import Residency
+from slotwise.adapters.selection import AdapterChoice
+from slotwise.adapters.vetting import unused_template_warning, vet
+from slotwise.common.checks import short_string
+from slotwise.common.errors import LoadError, RequestError, show
+from slotwise.common.logs import label, log
+from slotwise.protocol.engine import Adapter, BaseLayers, Engine
+from slotwise.protocol.usercode import UserCode
+from slotwise.settings.model import Settings, find_adapters
+
+LORA_OFF = "LoRA is off; set option.enable_lora=true"
+
+
+def _not_found(name: str, why: str = "") -> RequestError:
+    return RequestError(f"adapter {show(name)} is not registered{why}", 404, "adapter")
+
+
+class Registry:
+    """In the methods that change it, `answered` means that DJL has already told the operator 200.
+
+    A failure is then kept under the name, so that the adapter's callers learn the reason.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        engine: Engine,
+        files: store.Store,
+        load_code: Callable[[Path], UserCode | None],
+    ) -> None:
+        self._settings, self._info, self._files = settings, engine.info, files
+        self._load_code = load_code
+        self._base_names = {"", "dummy", *settings.served_names}
+        capacity = engine.info.adapter_capacity or settings.max_cpu_loras or settings.max_loras
+        self.residency = Residency(engine, capacity, files.delete)
+        self.entries: dict[str, Registration] = {}
+        self._locks: dict[str, asyncio.Lock] = {}
+        self._lock_users: Counter[str] = Counter()
+        self._ids = itertools.count(1)
+        self._starting = False
+
+    async def start(self) -> None:
+        """Restore what an earlier worker had, or else register the model directory's adapters."""
+        self._starting = True
+        records = self._files.open() if self._settings.enable_lora else None
+        if records is None:
+            for folder in find_adapters(self._settings.model_dir):
+                with contextlib.suppress(RequestError):
+                    await self.register(folder.name, str(folder), answered=True)
+        for record in records or ():
+            copy = record.pop("copy")
+            entry = self.entries[record["name"]] = Registration(**record)
+            try:
+                if copy:
+                    await self._activate(entry, self._files.path(copy))
+            except (BadAdapterError, RequestError) as error:
+                entry.failure = str(error)
+            log.info("adapter %s restored", label(entry.name))
+        self._starting = False
+        self._record()
+
+    def close(self) -> None:
+        self._files.close()
+
+    def resolve(self, choice: AdapterChoice) -> Sequence[str]:
+        """Return the adapters' names, "" for the base model."""
+        model = choice.model
+        if model is None or model in self._base_names:
+            return choice.names or ("",)
+        if model in self.entries or model in self._locks:
+            if set(choice.names) - {model}:
+                raise RequestError(
+                    f"model names the adapter {show(model)} but the request also names "
+                    f"{show(', '.join(choice.names))}",
+                    param="model",
+                )
+            return (model,)
+        if self._settings.enable_lora and not any(choice.names):
+            raise RequestError(
+                f"model {show(model)} is neither a registered adapter nor a name of the base model"
+                f" ({', '.join(self._settings.served_names)}; see option.served_model_name)",
+                404,
+                "model",
+            )
+        return choice.names or ("",)
+
+    async def hold(self, name: str) -> Registration:
+        """Keep today's weights of `name` until `release`, whatever happens to the name."""
+        if name in self._locks:
+            async with self._exclusive(name):
+                pass  # a change that arrived before this request has now been made
+        entry = self.entries.get(name)
+        if entry is None:
+            raise _not_found(name, "" if self._settings.enable_lora else f": {LORA_OFF}")
+        if entry.failure:
+            raise RequestError(entry.failure, 424, "adapter")
+        entry.holds += 1
+        return entry
+
+    def release(self, entry: Registration) -> None:
+        entry.holds -= 1
+        if entry.retired and not entry.holds and entry.adapter:
+            self.residency.discard(entry)
+
+    async def register(
+        self,
+        name: str,
+        src: str,
+        *,
+        pin: bool = False,
+        preload: bool = True,
+        answered: bool = False,
+        roots: Sequence[Path] | None = None,
+    ) -> None:
+        async with self._exclusive(name):
+            if name in self.entries and not self.entries[name].failure:
+                raise RequestError(f"adapter {show(name)} is already registered", 409)
+            await self._install(Registration(name, src, pin, preload), answered, roots)
+
+    async def update(
+        self,
+        name: str,
+        src: str | None = None,
+        *,
+        pin: bool | None = None,
+        preload: bool | None = None,
+        answered: bool = False,
+        roots: Sequence[Path] | None = None,
+    ) -> None:
+        """Change the options, and the weights if `src` is new or its files have changed."""
+        async with self._exclusive(name):
+            old = self.entries.get(name)
+            if old is None:
+                raise _not_found(name)
+            pin = old.pin if pin is None else pin
+            preload = old.preload if preload is None else preload
+            new = Registration(name, src or old.src, pin, preload)
+            current = await asyncio.to_thread(store.fingerprint, Path(new.src))
+            if old.failure or new.src != old.src or current not in (None, old.fingerprint):
+                return await self._install(new, answered, roots)
+            try:
+                self._check_options(new)
+            except BadAdapterError as error:
+                raise RequestError(f"adapter {show(name)} was not updated: {error}") from None
+            old.pin, old.preload = pin, preload
+            self._record()
+            await self._preload(old)
+
+    async def unregister(self, name: str) -> None:
+        async with self._exclusive(name):
+            if name not in self.entries:
+                raise _not_found(name)
+            self._retire(self.entries.pop(name))
+            self._record()
+            log.info("adapter %s unregistered", label(name))
+
+    @contextlib.asynccontextmanager
+    async def _exclusive(self, name: str) -> AsyncIterator[None]:
+        lock = self._locks.setdefault(name, asyncio.Lock())
+        self._lock_users[name] += 1
+        try:
+            async with lock:
+                yield
+        finally:
+            self._lock_users[name] -= 1
+            if not self._lock_users[name]:
+                del self._locks[name], self._lock_users[name]
+
+    def _check_options(self, entry: Registration) -> None:
+        if not self._settings.enable_lora:
+            raise BadAdapterError(LORA_OFF)
+        if short_string("name", entry.name) in self._base_names:
+            raise BadAdapterError("that name means the base model")
+        if entry.pin and not entry.preload:
+            raise BadAdapterError("pin=true needs preload=true")
+        slots = min(self._settings.max_loras, self.residency.capacity)
+        others = sum(other.pin for other in self.entries.values() if other.name != entry.name)
+        if entry.pin and others + 1 >= slots:
+            raise BadAdapterError(
+                f"{others + 1} pins would take all {slots} slots of option.max_loras"
+            )
+
+    async def _install(
+        self, entry: Registration, answered: bool, roots: Sequence[Path] | None
+    ) -> None:
+        try:
+            self._check_options(entry)
+            await self._activate(entry, await asyncio.to_thread(self._copy, entry, roots))
+            self._check_options(entry)  # another pin may have come in meanwhile
+        except (BadAdapterError, RequestError) as error:
+            unusable = f"adapter {show(entry.name)} is unusable: "
+            message = unusable + str(error).removeprefix(unusable)
+            log.error("%s", message)
+            self._retire(entry)
+            if answered:
+                self._replace(Registration(entry.name, entry.src, failure=message))
+            raise RequestError(message) from None
+        self._replace(entry)
+        log.info("adapter %s registered", label(entry.name))
+
+    def _copy(self, entry: Registration, roots: Sequence[Path] | None) -> Path:
+        entry.fingerprint = store.fingerprint(Path(entry.src)) or ""
+        return self._files.copy(Path(entry.src), roots)
+
+    @functools.cached_property
+    def _base_layers(self) -> BaseLayers | None:
+        return self._info.layers or Checkpoint.open(self._settings.model, self._settings.revision)
+
+    def _vet(self, entry: Registration, unvetted: Adapter) -> Adapter:
+        """The private copy is what gets served, so that is what gets vetted."""
+        settings, copy = self._settings, unvetted.path
+        adapter = dataclasses.replace(
+            unvetted,
+            layers=vet(copy, settings, self._base_layers),
+            chat_template=read_chat_template(copy) if settings.use_adapter_chat_template else None,
+        )
+        if self._info.vet_adapter:
+            self._info.vet_adapter(adapter)
+        entry.warning = unused_template_warning(copy, settings)
+        if entry.warning:
+            log.warning("adapter %s: %s", label(entry.name), entry.warning)
+        return adapter
+
+    async def _activate(self, entry: Registration, copy: Path) -> None:
+        # vLLM keys its prefix cache by the name and its weights by the id. Neither is used twice.
+        entry.adapter = Adapter(entry.name, f"slotwise-{copy.name}", next(self._ids), copy)
+        try:
+            entry.adapter = await asyncio.to_thread(self._vet, entry, entry.adapter)
+        except BadAdapterError:
+            raise
+        except Exception as error:  # whatever an adapter's files cause fails that adapter alone
+            raise BadAdapterError(f"the engine cannot load it: {error}") from None
+        try:
+            entry.code = await asyncio.to_thread(self._load_code, copy)
+        except LoadError as error:
+            raise BadAdapterError(str(error)) from None
+        await self._preload(entry)
+
+    async def _preload(self, entry: Registration) -> None:
+        """Load now, unless that means waiting for running requests; the first use loads it then."""
+        if entry.preload and self.residency.has_room(evicting=entry.pin or not self._starting):
+            await self.residency.enter(entry)
+            self.residency.leave(entry)
+
+    def _replace(self, entry: Registration) -> None:
+        if old := self.entries.get(entry.name):
+            self._retire(old)
+        self.entries[entry.name] = entry
+        self._record()
+
+    def _retire(self, entry: Registration) -> None:
+        entry.retired, entry.pin = True, False
+        entry.holds += 1
+        self.release(entry)
+
+    def _record(self) -> None:
+        if self._settings.enable_lora and not self._starting:
+            try:
+                self._files.record([_as_record(entry) for entry in self.entries.values()])
+            except OSError as error:
+                log.error("adapters will not survive a restart of the worker: %s", error)
+
+
+def _as_record(entry: Registration) -> dict[str, Any]:
+    kept = ("name", "src", "pin", "preload", "failure", "fingerprint")
+    copy = entry.adapter.path.name if entry.adapter and not entry.failure else None
+    return {"copy": copy, **{field: getattr(entry, field) for field in kept}}

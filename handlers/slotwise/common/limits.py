@@ -1,0 +1,17 @@
+"""Fixed limits on one request. Each is far above real use and is checked before tokenising."""
+
+NESTING = 64
+PROMPTS = 256
+SEQUENCES_PER_PROMPT = 128
+SEQUENCES = 1024
+STOP_STRINGS = 64
+STOP_STRING_LENGTH = 1024
+LIST_OPTION_ITEMS = 1024
+MESSAGES = 10_000
+ID_LENGTH = 256
+UNSENT_BYTES = 16 << 20
+JSON_AS_TEXT = 1 << 18
+# An engine repeats some work for each sequence, so these bound a size times the sequences.
+BAD_WORD_CHARACTERS = 1 << 18
+CONSTRAINT_BYTES = 1 << 21
+PROMPT_BYTES = 1 << 28

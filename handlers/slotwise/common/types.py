@@ -1,0 +1,5 @@
+"""Type aliases that every folder uses."""
+
+from typing import Any
+
+Json = dict[str, Any]

@@ -1,0 +1,78 @@
+"""Structured output on the torch engine, through llguidance."""
+
+import functools
+import json
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from slotwise.common.errors import RequestError
+from slotwise.protocol.jobs import Constraint
+
+
+class Matcher:
+    def __init__(self, matcher: Any, source: str) -> None:
+        self._matcher, self._source = matcher, source
+
+    def restrict(self, logits: torch.Tensor) -> None:
+        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+        self.check()
+        logits.masked_fill_((allowed[: len(logits)] == 0).to(logits.device), float("-inf"))
+
+    def accept(self, token: int) -> bool:
+        """Take a token, and say whether the output can go no further."""
+        self._matcher.consume_token(token)
+        self.check()
+        return bool(self._matcher.is_stopped())
+
+    def check(self) -> None:
+        if self._matcher.is_error():
+            reason = self._matcher.get_error()[:300]
+            raise RequestError(f"{self._source} cannot be used: {reason}", param=self._source)
+
+
+class ConstraintCompiler:
+    def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Collection[int]) -> None:
+        self._hf_tokenizer, self._eos_ids = tokenizer, sorted(eos_ids)
+        self._vocab_size = max(vocab_size, len(tokenizer))
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        import llguidance.hf
+
+        return llguidance.hf.from_tokenizer(self._hf_tokenizer, self._vocab_size, self._eos_ids)
+
+    def compile(self, constraint: Constraint) -> Matcher:
+        """It may take a while, so call it off the event loop."""
+        from llguidance import LLMatcher, grammar_from
+
+        refused = {"structural_tag"} & {constraint.kind} or {"disable_additional_properties"} & set(
+            constraint.options
+        )
+        if refused:
+            raise RequestError(
+                f"{refused.pop()} is refused: the torch engine does not support it",
+                param=constraint.source,
+            )
+        try:
+            if constraint.kind in ("json", "json_object"):
+                schema = constraint.value if constraint.kind == "json" else {"type": "object"}
+                style: Any = {
+                    "whitespace_flexible": not constraint.options.get("disable_any_whitespace")
+                }
+                # Bounded, or a model that likes blanks would write nothing else.
+                blanks = r"[ \n\t]{1,20}" if style["whitespace_flexible"] else None
+                if pattern := constraint.options.get("whitespace_pattern", blanks):
+                    style["whitespace_pattern"] = pattern
+                grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=style)
+            else:
+                kind: Any = constraint.kind
+                grammar = grammar_from(kind, constraint.value)
+            matcher = Matcher(LLMatcher(self._tokenizer, grammar, log_level=0), constraint.source)
+        except ValueError as error:
+            raise RequestError(
+                f"{constraint.source} cannot be used: {error}", param=constraint.source
+            ) from None
+        matcher.check()
+        return matcher

@@ -1,0 +1,1 @@
+"""What `slotwise check` knows of DJL's Java and the LMI image."""

@@ -1,0 +1,1 @@
+"""The types and interfaces through which dialects, the service and engines talk."""

@@ -1,0 +1,184 @@
+"""The vocabulary between the core and an engine."""
+
+from collections import abc
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from slotwise.common.checks import Check
+from slotwise.common.context import RequestContext
+from slotwise.common.tensors import Tensor
+from slotwise.common.types import Json
+from slotwise.protocol.jobs import Constraint, Conversation
+
+TopLogprobs = list[tuple[int, float]]  # the likeliest tokens at one position, best first
+RankedLogprobs = dict[
+    int, tuple[float, int]
+]  # token -> (logprob, rank) at one position of the prompt
+LogitsHook = Callable[[list[int], Any], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """One registration's weights. Registering a name again gives a new engine name and id."""
+
+    name: str
+    engine_name: str
+    engine_id: int
+    path: Path
+    layers: frozenset[str] = frozenset()  # the ones that it changes, by PEFT's names
+    chat_template: str | None = None  # its own, if option.use_adapter_chat_template is on
+
+
+class LayerSize(NamedTuple):
+    inputs: int
+    outputs: int
+
+
+class BaseLayers(Protocol):
+    """The layers of the base model, by the names that PEFT gives them. Used off the event loop."""
+
+    def sizes(self, layers: Collection[str]) -> Mapping[str, LayerSize | None]:
+        """Return those that an adapter can change. A size of None is not known."""
+
+    def weight(self, name: str) -> Tensor | None:
+        """Return a parameter, such as lm_head.weight, if its values can be read."""
+
+
+@dataclass(slots=True)
+class Sequence:
+    """One sequence, with every type and range checked. Only admission builds one."""
+
+    key: str
+    context: RequestContext
+    token_ids: list[int]  # empty when `embeds` is the prompt
+    max_tokens: int
+    temperature: float = 0.0
+    seed: int | None = None
+    logprobs: int | None = None  # how many alternatives; 0 scores the sampled token alone
+    prompt_logprobs: int | None = None
+    options: Json = field(default_factory=dict)  # only names in EngineInfo.options
+    bad_word_ids: abc.Sequence[list[int]] = ()  # the option bad_words, tokenised
+    embeds: Tensor | None = None
+    constraint: Constraint | None = None
+    adapter: Adapter | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    trace_headers: dict[str, str] | None = None
+    extra_args: Json | None = None  # additional_information, as the caller sent it
+    logits_hook: LogitsHook | None = None
+    hints: Json = field(default_factory=dict)  # from the engine's chat renderer, for the engine
+
+    @property
+    def prompt_length(self) -> int:
+        return self.embeds.shape[0] if self.embeds else len(self.token_ids)
+
+
+@dataclass(slots=True)
+class Step:
+    """The tokens, perhaps none, that one engine step added to a sequence."""
+
+    token_ids: abc.Sequence[int]
+    logprobs: abc.Sequence[float | None] | None = None
+    top: abc.Sequence[TopLogprobs] | None = None
+    finish: str | None = None  # "stop" for an end or stop token, "length", or an engine's own word
+    # The rest count on the first step that has a token.
+    prompt_logprobs: list[RankedLogprobs | None] | None = None
+    cached_tokens: int = 0
+    queued_seconds: float = 0.0
+
+
+# Takes a step, on the event loop, and says whether the sequence has ended. It never raises.
+Sink = Callable[[Step], bool]
+
+
+class ToolCall(NamedTuple):
+    id: str | None
+    name: str
+    arguments: str
+
+
+class Parsed(NamedTuple):
+    reasoning: str
+    content: str
+    calls: abc.Sequence[ToolCall] = ()
+
+
+class ChatParser(Protocol):
+    """Splits one sequence into reasoning, content and tool calls."""
+
+    def feed(self, text: str, token_ids: list[int]) -> Parsed:
+        """Return the reasoning and content that the newest token released. Never a call."""
+
+    def whole(self, text: str, token_ids: list[int]) -> Parsed:
+        """Read the finished sequence."""
+
+
+@dataclass(slots=True)
+class RenderedChat:
+    token_ids: list[int]
+    constraint: Constraint | None = None
+    new_parser: Callable[[], ChatParser] | None = None
+    keep_special_tokens: bool = False
+    hints: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class EngineLimits:
+    """What one sequence may ask of an engine. Admission enforces these, and None is no limit."""
+
+    temperature: float = 1000
+    items: Mapping[str, int] = field(default_factory=dict)  # the longest list, by option
+    bad_words: int | None = None  # token sequences
+    bad_word_tokens: int | None = None
+    held_back_stop_tokens: int | None = None  # stop and end tokens, when min_tokens is set
+    # Why prompt logprobs are refused for an adapter that changes lm_head, if they are.
+    head_adapter_prompt_logprobs: str | None = None
+
+
+@dataclass(slots=True)
+class EngineInfo:
+    name: str
+    tokenizer: Any
+    context_length: int
+    vocab_size: int
+    hidden_size: int
+    eos_ids: frozenset[int]
+    # What the engine honours. None for a name that the core checks; a check for any other.
+    options: Mapping[str, Check | None]
+    # For a name that it does not honour: why, and the setting that would change that.
+    refusals: Mapping[str, str] = field(default_factory=dict)
+    generation_config: Json = field(default_factory=dict)
+    model_config: Json = field(default_factory=dict)
+    max_logprobs: int = 20
+    adapter_capacity: int | None = None  # set where the engine holds fewer than max_cpu_loras
+    limits: EngineLimits = EngineLimits()
+    layers: BaseLayers | None = None  # the loaded model's; without them, the checkpoint's are used
+    spell_bad_words: Callable[[list[str]], list[list[int]]] | None = None  # if it has its own rule
+    # Raises for a vetted adapter that this engine's version would refuse. It runs on a thread.
+    vet_adapter: Callable[[Adapter], object] | None = None
+    render_chat: Callable[[Conversation, Constraint | None], RenderedChat] | None = None
+    response_object: Callable[[Json], Any] | None = None  # what LMI's async formatters are given
+
+
+class Engine(Protocol):
+    info: EngineInfo
+
+    async def generate(self, sequence: Sequence, sink: Sink) -> None:
+        """Give `sink` each step until the sequence ends. Cancelling this aborts the request.
+
+        A call rather than a stream, so that no task has to wake for a token.
+        """
+
+    async def load_adapter(self, adapter: Adapter) -> None: ...
+
+    async def unload_adapter(self, adapter: Adapter) -> None: ...
+
+    async def check_health(self) -> None:
+        """Raise EngineDeadError if the engine will serve nothing more."""
+
+    async def is_working(self) -> bool:
+        """Say whether an engine that has long returned no token is busy rather than stuck."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,54 @@
+"""Notices an engine that has died, or that takes requests and returns nothing."""
+
+import asyncio
+from collections.abc import Callable
+
+from slotwise.common.errors import EngineDeadError, describe
+from slotwise.common.logs import log
+from slotwise.protocol.engine import Engine
+from slotwise.text.generation import Progress
+
+
+class Watchdog:
+    def __init__(self, engine: Engine, stall_timeout: float) -> None:
+        self._engine, self._stall_timeout = engine, stall_timeout
+        self.progress = Progress()
+        self.failure: EngineDeadError | None = None
+        self.listeners: list[Callable[[EngineDeadError], object]] = []
+        self._task = asyncio.get_running_loop().create_task(self._watch())
+
+    async def healthy(self) -> bool:
+        if not self.failure:
+            try:
+                await self._engine.check_health()
+            except EngineDeadError as error:
+                self.declare(error)
+            except Exception as error:
+                self.declare(EngineDeadError(describe(error)))
+        return not self.failure
+
+    def declare(self, failure: EngineDeadError) -> None:
+        if not self.failure:
+            self.failure = failure
+            log.critical("%s", failure.message)
+            for listener in self.listeners:
+                listener(failure)
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    async def _watch(self) -> None:
+        tick = min(1.0, self._stall_timeout / 2 or 1.0)
+        seen, silent = 0, 0.0
+        while await self.healthy():
+            await asyncio.sleep(tick)
+            # Ticks, not the clock: time in which this loop was blocked is not the engine's fault.
+            silent = silent + tick if self.progress.running and self.progress.steps == seen else 0.0
+            seen = self.progress.steps
+            if 0 < self._stall_timeout < silent:
+                silent = 0.0
+                reason = f"no token for {self._stall_timeout:g} s (option.stall_timeout)"
+                if await self._engine.is_working() or self.progress.steps != seen:
+                    log.warning("%s, but the engine is still working", reason)
+                else:
+                    self.declare(EngineDeadError(reason))

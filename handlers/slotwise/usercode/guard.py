@@ -1,0 +1,26 @@
+"""Calls into user code, so that whatever it does fails one request and nothing else."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from slotwise.common import logs
+from slotwise.common.errors import RequestError, describe
+
+
+def guarded(function: Callable[..., Any], status: int) -> Callable[..., Any]:
+    """Wrap `function`, which is given only the keyword arguments that it accepts."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    name = getattr(function, "__name__", "a function")
+
+    def call(*arguments: Any, **offered: Any) -> Any:
+        if offered and not takes_all:
+            offered = {key: value for key, value in offered.items() if key in parameters}
+        try:
+            return function(*arguments, **offered)
+        except (Exception, SystemExit) as error:
+            logs.about_request(f"model.py's {name} raised", error)
+            raise RequestError(f"model.py's {name} raised {describe(error)}", status) from None
+
+    return call

@@ -1,0 +1,30 @@
+"""The decorators that mark the hooks in a model.py."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+MARK = "_slotwise_hook"
+_RequestHook = TypeVar("_RequestHook", bound=Callable[[dict[str, Any]], dict[str, Any]])
+_ReplyHook = TypeVar("_ReplyHook", bound=Callable[[Any], Any])
+_LogitsHook = TypeVar("_LogitsHook", bound=Callable[[list[int], Any], Any])
+
+
+def on_request(function: _RequestHook) -> _RequestHook:
+    """Mark `function(body) -> body`, which rewrites each JSON request before it is read."""
+    setattr(function, MARK, "on_request")
+    return function
+
+
+def on_reply(function: _ReplyHook) -> _ReplyHook:
+    """Mark `function(record) -> record`, which rewrites a whole reply or one streamed record.
+
+    Returning None drops a streamed record.
+    """
+    setattr(function, MARK, "on_reply")
+    return function
+
+
+def logits_processor(function: _LogitsHook) -> _LogitsHook:
+    """Mark `function(generated_ids, logits) -> logits`, run before each token is sampled."""
+    setattr(function, MARK, "logits_processor")
+    return function
