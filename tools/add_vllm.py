@@ -36,7 +36,7 @@ def link_cpu_kernels(folder: Path) -> None:
 def write_metadata(version: str, folder: Path) -> None:
     """vLLM chooses its CPU platform when the version of the package `vllm` ends in +cpu."""
     info = folder / f"vllm-{version}+cpu.dist-info"
-    info.mkdir()
+    info.mkdir(parents=True, exist_ok=True)
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}+cpu\n")
 
 
