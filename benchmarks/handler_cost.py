@@ -2,6 +2,11 @@
 
 import contextlib
 import functools
+import io
+import os
+import statistics
+import subprocess
+import tarfile
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +17,23 @@ from benchmarks.results import Figures, alternate, cpu_seconds, publish, summari
 from tests.support.models import SMOL
 from tests.support.servers import Server, write_model_dir
 
+RELEASED = "40a91a6"
+_AS_RELEASED = "Slotwise, as released"
+
 
 def smol() -> str:
     return snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
 
 
 def stand_in(
-    folder: Path, handler: str, slots: int, step_seconds: float = 0.04, **options: Any
+    folder: Path,
+    handler: str,
+    slots: int,
+    step_seconds: float = 0.04,
+    checkout: Path | None = None,
+    **options: Any,
 ) -> Server:
+    """Serve this working tree, or another `checkout`, on the stand-in engine."""
     if handler == "slotwise":
         options["max_stream_delay"] = 0  # a write for every step, as the others make
     model_dir = write_model_dir(
@@ -30,9 +44,17 @@ def stand_in(
         tensor_parallel_degree=1,
         **{"rolling_batch": "vllm" if handler == "djl" else "torch", **options},
     )
-    return Server(
-        model_dir, "djl", env={"BENCH_HANDLER": handler, "BENCH_STEP_SECONDS": str(step_seconds)}
-    )
+    variables = {"BENCH_HANDLER": handler, "BENCH_STEP_SECONDS": str(step_seconds)}
+    if checkout:
+        variables["PYTHONPATH"] = f"{checkout}{os.pathsep}{checkout / 'handlers'}"
+    return Server(model_dir, "djl", env=variables)
+
+
+def check_out(commit: str, folder: Path) -> Path:
+    archive = subprocess.run(["git", "archive", commit], check=True, capture_output=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    return folder
 
 
 def body(seed: int, tokens: int = 128, stream: bool = True) -> Json:
@@ -55,6 +77,8 @@ def run(folder: Path, rounds: int) -> None:
     names = {"DJL's handler": "djl", "Constant bytes": "constant", "Slotwise": "slotwise"}
     with contextlib.ExitStack() as stack:
         starting = {name: stand_in(folder / kind, kind, 256) for name, kind in names.items()}
+        checkout = check_out(RELEASED, folder / "checkout")
+        starting[_AS_RELEASED] = stand_in(folder / "released", "slotwise", 256, checkout=checkout)
         for server in starting.values():
             stack.push(server)
         for server in starting.values():
@@ -62,7 +86,11 @@ def run(folder: Path, rounds: int) -> None:
         results = alternate(
             {n: functools.partial(cost, s, 256) for n, s in starting.items()}, rounds
         )
-    rows = summarise(results, "worker_us_per_token", dict.fromkeys(names, "DJL's handler"))
+    figure = "worker_us_per_token"
+    rows = summarise(results, figure, dict.fromkeys(starting, "DJL's handler"))
+    pairs = zip(results["Slotwise"], results[_AS_RELEASED], strict=True)
+    ratio = statistics.median(now[figure] / then[figure] for now, then in pairs)
+    print(f"This tree takes {ratio:.2f} times the CPU of {RELEASED}.")
     publish(
         "handler", "Worker CPU time a token, over DJL's handler (lower is better)", rows, rounds
     )

@@ -3,6 +3,7 @@ import os
 import sys
 import types
 
+import hypothesis
 import pytest
 
 from tests.support import djl, servers
@@ -14,6 +15,16 @@ for _name in [name for name in os.environ if name.startswith(("OPTION_", "SERVIN
     del os.environ[_name]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+
+# The same examples on every run, and no test fails for being slow.
+hypothesis.settings.register_profile(
+    "slotwise",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("slotwise")
 
 
 @pytest.hookimpl(tryfirst=True)

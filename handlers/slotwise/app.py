@@ -12,7 +12,7 @@ from slotwise.adapters.store import Store
 from slotwise.admission.generation_config import checked_defaults
 from slotwise.common.logs import log
 from slotwise.common.processes import Reaper
-from slotwise.dialects.router import Router
+from slotwise.dialects.registry import DialectRegistry
 from slotwise.service.service import Service
 from slotwise.settings.findings import masked
 from slotwise.settings.model import OUTPUT_FORMATS, Settings
@@ -49,12 +49,12 @@ async def start(settings: Settings, files: Store) -> Service:
     engine = await engines.load(settings)
     try:
         engine.info.generation_config = checked_defaults(engine.info)
-        router = Router(settings, engine.info)
-        loader = CodeLoader(settings, engine.info, router, lambda: list(adapters.entries))
+        dialects = DialectRegistry(settings, engine.info)
+        loader = CodeLoader(settings, engine.info, dialects, lambda: list(adapters.entries))
         adapters: Registry = Registry(settings, engine, files, loader)
         code = loader.build(functions)
         await adapters.start()
-        service = Service(settings, engine, router, adapters, code)
+        service = Service(settings, engine, dialects, adapters, code)
     except BaseException:
         await engine.close()
         raise

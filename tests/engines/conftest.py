@@ -6,16 +6,22 @@ import pytest
 
 from slotwise import engines
 from slotwise.common.context import RequestContext
-from slotwise.protocol.engine import Sequence
+from slotwise.protocol.engine import Sampling, Sequence
 from slotwise.settings import load
 from tests.support import models, trtllm
 from tests.support.servers import write_model_dir
 
 
-def request(prompt, count=8, **fields):
+def sequence(prompt, count=8, options=(), **fields):
+    """`options` are those of Sampling; the other keywords are the Sequence's."""
     ids = models.ids_of(prompt) if isinstance(prompt, str) else prompt
-    key = uuid.uuid4().hex
-    return Sequence(key, RequestContext(key), ids, count, **fields)
+    key, options = uuid.uuid4().hex, dict(options)
+    options.update(
+        {n: fields.pop(n) for n in ("temperature", "seed", "bad_word_ids") if n in fields}
+    )
+    own = {name: options.pop(name) for name in list(options) if name not in Sampling.__slots__}
+    sampling = Sampling(**options, engine_options=own)
+    return Sequence(key, RequestContext(key), ids, count, sampling, **fields)
 
 
 async def steps_of(engine, one):
@@ -27,7 +33,7 @@ async def steps_of(engine, one):
 async def endless(engine):
     """Start a long request, and return its task once it has a token."""
     begun = asyncio.Event()
-    long = request("Hi", 500, options={"ignore_eos": True})
+    long = sequence("Hi", 500, options={"ignore_eos": True})
     task = asyncio.create_task(engine.generate(long, lambda _: begun.set()))
     await begun.wait()
     return task

@@ -12,7 +12,7 @@ from slotwise.common.errors import RequestError
 from slotwise.protocol.engine import Adapter
 from slotwise.protocol.jobs import Constraint
 from slotwise.settings import load
-from tests.engines.conftest import endless, request, start_engine, steps_of, tokens_of
+from tests.engines.conftest import endless, sequence, start_engine, steps_of, tokens_of
 from tests.support import models, trtllm
 from tests.support.local import serving
 from tests.support.servers import VLLM_ON_CPU, write_model_dir
@@ -69,7 +69,7 @@ async def test_base_and_adapters_mix_in_one_batch(engine, tiny):
     await engine.load_adapter(b)  # on vLLM, that is every one of max_loras
     cases = [(f"Prompt {i}" + " long" * i, 6 + i, (None, a, b)[i % 3]) for i in range(9)]
     answers = await asyncio.gather(
-        *(tokens_of(engine, request(p, n, adapter=w)) for p, n, w in cases)
+        *(tokens_of(engine, sequence(p, n, adapter=w)) for p, n, w in cases)
     )
     assert answers == [models.reference(tiny.base, p, n, w and w.path) for p, n, w in cases]
     await engine.unload_adapter(a)
@@ -81,14 +81,14 @@ async def test_an_adapter_that_it_cannot_compute_is_refused(engine, tiny, tmp_pa
     folder = write_model_dir(tmp_path / "m", model_id=tiny.base, **OPTIONS[engine.info.name])
     with pytest.raises(BadAdapterError, match="use_dora"):
         vet(dora, load.for_native_host(folder, {}), engine.info.layers)
-    assert await tokens_of(engine, request("Hi")) == models.reference(tiny.base, "Hi", 8)
+    assert await tokens_of(engine, sequence("Hi")) == models.reference(tiny.base, "Hi", 8)
 
 
 async def test_scores(engine, tiny):
     prompt = models.ids_of("Score me")
     steps = [
         s
-        for s in await steps_of(engine, request(prompt, 5, logprobs=3, prompt_logprobs=0))
+        for s in await steps_of(engine, sequence(prompt, 5, logprobs=3, prompt_logprobs=0))
         if s.token_ids
     ]
     tokens = [token for step in steps for token in step.token_ids]
@@ -109,11 +109,11 @@ async def test_scores(engine, tiny):
 @pytest.mark.parametrize("end", [models.EOS, models.SECOND_EOS])
 async def test_either_end_token_stops_it(engine, end):
     eager = {"logit_bias": {end: 100.0}}
-    steps = await steps_of(engine, request("Hi", options=eager))
+    steps = await steps_of(engine, sequence("Hi", options=eager))
     assert [t for step in steps for t in step.token_ids] == [end] and steps[-1].finish == "stop"
-    late = await tokens_of(engine, request("Hi", options={**eager, "min_tokens": 3}))
+    late = await tokens_of(engine, sequence("Hi", options={**eager, "min_tokens": 3}))
     assert len(late) == 4 and late[-1] == end
-    steps = await steps_of(engine, request("Hi", 4, options={**eager, "ignore_eos": True}))
+    steps = await steps_of(engine, sequence("Hi", 4, options={**eager, "ignore_eos": True}))
     assert [t for step in steps for t in step.token_ids] == [end] * 4 and steps[
         -1
     ].finish == "length"
@@ -123,7 +123,7 @@ async def test_either_end_token_stops_it(engine, end):
 async def test_stop_tokens(engine, tiny, ignore_eos):
     expected = models.reference(tiny.base, "Hi", 8)
     options = {"stop_token_ids": [expected[3]], "ignore_eos": ignore_eos}
-    tokens = await tokens_of(engine, request("Hi", options=options))
+    tokens = await tokens_of(engine, sequence("Hi", options=options))
     assert tokens == expected[: expected.index(expected[3]) + 1]
     assert options["stop_token_ids"] == [expected[3]]
 
@@ -131,17 +131,17 @@ async def test_stop_tokens(engine, tiny, ignore_eos):
 async def test_seeds_and_penalties(engine, tiny):
     def sampled(seed):
         return tokens_of(
-            engine, request("Hi", 12, temperature=1.0, seed=seed, options={"ignore_eos": True})
+            engine, sequence("Hi", 12, temperature=1.0, seed=seed, options={"ignore_eos": True})
         )
 
     alone = await sampled(5)
     same, other, _ = await asyncio.gather(
-        sampled(5), sampled(6), tokens_of(engine, request("Other"))
+        sampled(5), sampled(6), tokens_of(engine, sequence("Other"))
     )
     assert alone == same != other
-    narrow = request("Hi", temperature=1.0, options={"top_k": 1})
+    narrow = sequence("Hi", temperature=1.0, options={"top_k": 1})
     assert await tokens_of(engine, narrow) == models.reference(tiny.base, "Hi", 8)
-    penalised = await tokens_of(engine, request("Hello", 40, options={"repetition_penalty": 2.0}))
+    penalised = await tokens_of(engine, sequence("Hello", 40, options={"repetition_penalty": 2.0}))
     assert penalised == models.reference(tiny.base, "Hello", 40, repetition_penalty=2.0)
     assert penalised != models.reference(tiny.base, "Hello", 40)
 
@@ -149,14 +149,14 @@ async def test_seeds_and_penalties(engine, tiny):
 async def test_guides_and_a_bad_one_fails_alone(engine, tiny):
     async def said(kind, value):
         tokens = await tokens_of(
-            engine, request("Hi", 60, constraint=Constraint(kind, value, "the_field"))
+            engine, sequence("Hi", 60, constraint=Constraint(kind, value, "the_field"))
         )
         return bytes(token for token in tokens if token < 256).decode()
 
     assert await said("choice", ["a.b", "c+d"]) in ("a.b", "c+d")
     assert json.loads(await said("json", {"enum": [12, "x"]})) in (12, "x")
     bad, good = await asyncio.gather(
-        said("regex", "("), tokens_of(engine, request("Hi")), return_exceptions=True
+        said("regex", "("), tokens_of(engine, sequence("Hi")), return_exceptions=True
     )
     assert isinstance(bad, RequestError) and bad.status == 400
     assert good == models.reference(tiny.base, "Hi", 8)
@@ -168,7 +168,7 @@ async def test_cancelling_aborts_it(engine):
     task.cancel()
     await asyncio.wait([task])
     # A neighbour that starts later and is shorter would otherwise finish while it still runs.
-    await tokens_of(engine, request("Hi", 5))
+    await tokens_of(engine, sequence("Hi", 5))
     assert held_by(engine) == 0
 
 
@@ -180,8 +180,8 @@ async def test_a_sink_that_has_had_enough_gets_no_more(engine, tiny, enough):
         (calls_after if len(tokens) >= enough else tokens).extend(step.token_ids)
         return len(tokens) >= enough
 
-    await engine.generate(request("Hi", 500, options={"ignore_eos": True}), sink)
-    assert await tokens_of(engine, request("Hi")) == models.reference(tiny.base, "Hi", 8)
+    await engine.generate(sequence("Hi", 500, options={"ignore_eos": True}), sink)
+    assert await tokens_of(engine, sequence("Hi")) == models.reference(tiny.base, "Hi", 8)
     assert tokens[:enough] == models.reference(tiny.base, "Hi", enough)
     assert not calls_after and held_by(engine) == 0
 
@@ -202,5 +202,5 @@ async def test_no_trace_after_an_abort_a_deadline_or_a_disconnect(
         answer = await local.begun(body)
         local.service.stop_all(RequestError("the client closed the connection", 499))
         await answer
-        await tokens_of(engine, request("Hi", 5))
+        await tokens_of(engine, sequence("Hi", 5))
         assert held_by(engine) == local.service.watchdog.progress.running == 0

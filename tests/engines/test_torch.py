@@ -16,7 +16,7 @@ from slotwise.engines.torch.sampling import Sampler
 from slotwise.protocol.engine import Adapter
 from slotwise.settings import load
 from slotwise.settings.model import TorchOptions
-from tests.engines.conftest import endless, request, start_engine, tokens_of
+from tests.engines.conftest import endless, sequence, start_engine, tokens_of
 from tests.support import models
 from tests.support.client import lmi
 from tests.support.deployments import deploy
@@ -62,7 +62,7 @@ async def test_staggered_arrivals_and_exits_equal_generate(tmp_path, family):
             answers[index] += step.token_ids
             return leaves and len(answers[index]) == 3
 
-        await engine.generate(request(prompt, count), sink)
+        await engine.generate(sequence(prompt, count), sink)
 
     async with running(tmp_path, base, max_num_seqs=6, max_num_batched_tokens=16) as engine:
         await asyncio.gather(*(run(index, *case) for index, case in enumerate(cases)))
@@ -111,7 +111,7 @@ async def test_kinds_of_adapter_equal_peft(tmp_path, family, changes):
     adapter = Adapter("a", "a", 1, path)
     async with running(tmp_path, base) as engine:
         await engine.load_adapter(adapter)
-        both = [tokens_of(engine, request("Hello", 12, adapter=one)) for one in (adapter, None)]
+        both = [tokens_of(engine, sequence("Hello", 12, adapter=one)) for one in (adapter, None)]
         answers = await asyncio.gather(*both)
     assert answers == [models.reference(base, "Hello", 12, one) for one in (path, None)]
     assert answers[0] != answers[1]
@@ -131,7 +131,7 @@ async def test_options_equal_generate(tiny, tmp_path):
             spelt = [[ord(word)]] if "bad_words" in ours else []
             options = {**ours, "min_tokens": 60}
             tokens = await tokens_of(
-                engine, request("Hello", 60, options=options, bad_word_ids=spelt)
+                engine, sequence("Hello", 60, options=options, bad_word_ids=spelt)
             )
             assert (
                 tokens
@@ -153,13 +153,13 @@ def test_cut_offs_keep_the_tokens_that_transformers_keeps(name, value):
     )
     logits = torch.randn(30, generator=torch.Generator().manual_seed(0))
     kept = warper(value)(None, logits[None] / 0.9)[0].isfinite().nonzero().flatten().tolist()
-    sampler = Sampler(request("x", temperature=0.9, seed=1, options={name: value}), (), None)
+    sampler = Sampler(sequence("x", temperature=0.9, seed=1, options={name: value}), (), None)
     assert {sampler.choose(logits) for _ in range(1500)} == set(kept)
 
 
 def test_presence_and_frequency_penalties_count_the_output_only():
     options = {"presence_penalty": 0.5, "frequency_penalty": 1.0}
-    sampler = Sampler(request([0, 0, 0], 9, options=options), (), None)
+    sampler = Sampler(sequence([0, 0, 0], 9, options=options), (), None)
     for _ in range(4):
         sampler.accept(sampler.choose(torch.tensor([3.0, 1.0, 0.0])))
     assert sampler.generated == [
@@ -174,7 +174,7 @@ async def test_it_admits_by_priority_and_within_its_token_bound(tiny, tmp_path):
     order = []
 
     async def run(name, priority):
-        await tokens_of(engine, request("Hi", 60, priority=priority, options={"ignore_eos": True}))
+        await tokens_of(engine, sequence("Hi", 60, priority=priority, options={"ignore_eos": True}))
         order.append(name)
 
     async with running(tmp_path, tiny.base, max_batch_total_tokens=100) as engine:
@@ -215,7 +215,7 @@ async def test_a_spoilt_cuda_context_turns_health_off(tiny, tmp_path, monkeypatc
         with monkeypatch.context() as patch:  # running out of memory leaves the device usable
             patch.setattr(model, "decode", fault)
             with pytest.raises(RequestError, match="the engine failed"):
-                await tokens_of(engine, request("Hi"))
+                await tokens_of(engine, sequence("Hi"))
         await engine.check_health()
 
         stream = await endless(engine)

@@ -11,7 +11,7 @@ from slotwise.common.errors import EngineDeadError, LoadError, RequestError
 from slotwise.protocol.engine import Adapter
 from slotwise.protocol.jobs import Constraint
 from slotwise.settings import load
-from tests.engines.conftest import endless, request, start_engine, steps_of, tokens_of
+from tests.engines.conftest import endless, sequence, start_engine, steps_of, tokens_of
 from tests.support import models
 from tests.support.client import lmi
 from tests.support.local import serving
@@ -109,7 +109,7 @@ async def test_the_tensorrt_back_end_sends_no_end_token_and_no_scores(served, ti
 async def test_an_adapter_is_never_sent_without_lora_config(served, tiny):
     async with served() as local:
         with pytest.raises(RequestError, match="no lora_config"):
-            await tokens_of(local.engine, request("Hi", adapter=Adapter("a", "a", 1, tiny.a)))
+            await tokens_of(local.engine, sequence("Hi", adapter=Adapter("a", "a", 1, tiny.a)))
 
 
 async def test_a_dead_executor_fails_the_requests_that_it_would_never_wake(served):
@@ -166,7 +166,7 @@ async def test_each_version_serves_and_logs_its_paths(
     )
     options = {"llm_engine": "trtllm", "use_cuda_graph": "false", "moe_backend": "CUTLASS"}
     engine = await start_engine(tmp_path, tiny.base, **options)
-    tokens = await tokens_of(engine, request("Hi"))
+    tokens = await tokens_of(engine, sequence("Hi"))
     await engine.close()
     assert tokens == models.reference(tiny.base, "Hi", 8)
     assert [facts["sampler"] for facts in lines] == [sampler]
@@ -194,7 +194,7 @@ async def test_1_3_has_no_tensorrt_back_end(served, version):
 )
 async def test_unseeded_samples_differ(served, version, number, options):
     version(number)
-    sampled = request("Hi", 16, temperature=5.0, options={"ignore_eos": True})
+    sampled = sequence("Hi", 16, temperature=5.0, options={"ignore_eos": True})
     async with served(**options) as local:
         answers = [tuple(await tokens_of(local.engine, sampled)) for _ in range(3)]
     assert len(set(answers)) == 3
@@ -206,9 +206,9 @@ async def test_every_prompt_token_is_scored_even_after_a_cache_hit(served, versi
     prompt = models.ids_of(LONG * 2)
     expected = models.logprobs(tiny.base, prompt)
     async with served() as local:
-        await tokens_of(local.engine, request(prompt, 1))
+        await tokens_of(local.engine, sequence(prompt, 1))
         for _ in range(2):
-            step = (await steps_of(local.engine, request(prompt, 1, prompt_logprobs=2)))[0]
+            step = (await steps_of(local.engine, sequence(prompt, 1, prompt_logprobs=2)))[0]
             first, *rest = step.prompt_logprobs
             assert first is None and step.cached_tokens
             for row, ranked, token in zip(expected[:-1], rest, prompt[1:], strict=True):
@@ -256,8 +256,8 @@ async def test_a_reply_in_parts_is_the_same_reply(served, tiny, options):
     count = 48 - len(prompt)
     async with served(max_seq_len=48, **options) as local:
         asked = {"logprobs": 1, "options": {"ignore_eos": True}}
-        steps = await steps_of(local.engine, request(prompt, count, **asked))
-        whole = await steps_of(local.engine, request(prompt, count - 1, **asked))
+        steps = await steps_of(local.engine, sequence(prompt, count, **asked))
+        whole = await steps_of(local.engine, sequence(prompt, count - 1, **asked))
     tokens = [token for step in steps for token in step.token_ids]
     assert len(tokens) == count
     assert tokens[:-1] == [token for step in whole for token in step.token_ids]
@@ -275,7 +275,7 @@ async def test_a_cache_smaller_than_the_context_ends_a_reply_and_not_the_engine(
     prompt = models.ids_of("Hi")
     async with served(max_num_tokens=16) as local:
         local.engine.llm._executor.capacity = 40
-        endless_reply = request(prompt, 512 - len(prompt), options={"ignore_eos": True})
+        endless_reply = sequence(prompt, 512 - len(prompt), options={"ignore_eos": True})
         steps = await steps_of(local.engine, endless_reply)
         await local.engine.check_health()
     assert sum(len(step.token_ids) for step in steps) == 40 - len(prompt)
@@ -298,14 +298,14 @@ async def test_a_prompt_longer_than_one_prefill_names_the_settings(served):
 @pytest.mark.parametrize("end", [models.EOS, models.SECOND_EOS])
 @pytest.mark.parametrize("options", [{}, CPP])
 async def test_min_tokens_counts_the_output_and_holds_back_every_end(served, options, end):
-    eager = request(LONG, options={"logit_bias": {end: 100.0}, "min_tokens": 3})
+    eager = sequence(LONG, options={"logit_bias": {end: 100.0}, "min_tokens": 3})
     async with served(**options) as local:
         tokens = await tokens_of(local.engine, eager)
     assert len(tokens) == 4 and tokens.index(end) == 3
 
 
 async def test_min_tokens_that_cannot_be_kept_is_refused(served):
-    constrained = request(
+    constrained = sequence(
         "Hi", constraint=Constraint("regex", "a+", "regex"), options={"min_tokens": 3}
     )
     async with served(guided_decoding_backend="xgrammar") as local:
@@ -321,7 +321,7 @@ async def test_trtllm_sampler_is_not_asked_for_top_tokens(served, tiny):
         for parameters in ({"top_n_tokens": 3}, {"top_n_tokens": 1, "do_sample": True}):
             answer = await local.ask(lmi("Hi", **parameters))
             assert answer.status == 400 and "remove option.sampler_type" in answer.error
-        steps = await steps_of(local.engine, request("Hi", 1, logprobs=1))
+        steps = await steps_of(local.engine, sequence("Hi", 1, logprobs=1))
     best = models.logprobs(tiny.base, models.ids_of("Hi"))[-1].max(-1)
     assert steps[0].top == [[(int(best.indices), pytest.approx(float(best.values), abs=2e-3))]]
 

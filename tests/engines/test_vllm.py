@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from slotwise.common.errors import LoadError, RequestError
-from slotwise.protocol.jobs import Conversation
+from slotwise.protocol.jobs import Conversation, Message
 from slotwise.settings import load
-from tests.engines.conftest import request, steps_of
+from tests.engines.conftest import sequence, steps_of
 from tests.support import models
 from tests.support.client import lmi
 from tests.support.deployments import deploy
@@ -127,7 +127,10 @@ def test_mistrals_own_tokenizer_renders_its_chats(tiny, tmp_path):
     messages = [{"role": "system", "content": "Be brief."}, *HELLO]
     theirs = MistralTokenizer.from_file(model / "tekken.json")
     expected = theirs.encode_chat_completion(ChatCompletionRequest.from_openai(messages)).tokens
-    assert render(Conversation(messages), None).token_ids == expected
+    assert (
+        render(Conversation([Message(**message) for message in messages]), None).token_ids
+        == expected
+    )
     vocabulary, text = Vocabulary(tokenizer), " Grüße 日本語 🙂!"
     stream = Detokenizer(vocabulary, True)
     assert "".join(map(stream.step, vocabulary.encode(text))) == text
@@ -137,14 +140,14 @@ def test_chats_that_cannot_be_rendered_are_refused_by_name(tiny, tmp_path):
     bare = shutil.copytree(tiny.base, tmp_path / "bare", ignore=shutil.ignore_patterns("*.jinja"))
     render, _ = chat_renderer(tmp_path, bare)
     with pytest.raises(RequestError, match="no chat template"):
-        render(Conversation(HELLO), None)
+        render(Conversation([Message("user", "Hello")]), None)
     with pytest.raises(RequestError, match=r"option\.tool_call_parser"):
-        render(Conversation(HELLO, tools=[TOOL]), None)
+        render(Conversation([Message("user", "Hello")], tools=[TOOL]), None)
     render._model_config = types.SimpleNamespace(
         hf_config=types.SimpleNamespace(model_type="gpt_oss")
     )
     with pytest.raises(RequestError, match="GPT-OSS"):
-        render(Conversation(HELLO), None)
+        render(Conversation([Message("user", "Hello")]), None)
     with pytest.raises(LoadError, match="tool_call_parser"):
         chat_renderer(tmp_path, tiny.base, tool_call_parser="nonesuch")
 
@@ -196,7 +199,7 @@ async def test_speculation_carries_several_tokens_in_a_step_beside_an_adapter(ti
     adapters = {"a": tiny.a}
     async with deploy(tmp_path, "vllm", tiny.base, adapters, speculative_config=config) as local:
         steps, adapted = await asyncio.gather(
-            steps_of(local.engine, request(prompt, 24, options={"allowed_token_ids": allowed})),
+            steps_of(local.engine, sequence(prompt, 24, options={"allowed_token_ids": allowed})),
             local.ask(lmi(prompt, 24, adapter_id="a", allowed_token_ids=allowed)),
         )
     of_base, of_adapter = (

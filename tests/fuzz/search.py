@@ -41,18 +41,16 @@ async def search(local, seed, examples):
     """Run one seeded search, and return how many requests got each status."""
     loop, statuses, generate = asyncio.get_running_loop(), Counter(), local.engine.generate
 
-    def checked(request, sink):
-        assert_well_typed(request, local.engine.info)
-        return generate(request, sink)
+    def checked(sequence, sink):
+        assert_well_typed(sequence, local.engine.info)
+        return generate(sequence, sink)
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
         max_examples=examples,
-        deadline=None,
-        database=None,
+        derandomize=False,
         # Shrinking would send its smaller cases to an engine that may have died.
         phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
     )
     @hypothesis.given(st.lists(requests(local), min_size=1, max_size=6))
     def run(batch):

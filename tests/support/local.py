@@ -12,7 +12,7 @@ import httpx
 from slotwise import app, engines
 from slotwise.adapters.store import Store
 from slotwise.protocol.dialect import RawRequest
-from slotwise.service.buffer import ReplyBuffer, error_body
+from slotwise.service.buffer import ReplyBuffer
 from slotwise.settings import load
 from tests.support.client import Answer
 from tests.support.scripted import ScriptedEngine
@@ -28,7 +28,7 @@ class Local:
 
         def notify(buffer):
             if buffer.done:
-                data = error_body(buffer.error) if buffer.error else buffer.take(1 << 30)[0]
+                data = buffer.error_body if buffer.error else buffer.take(1 << 30)[0]
                 status = buffer.error.status if buffer.error else 200
                 done.set_result(
                     Answer(httpx.Response(status, headers=buffer.headers, content=data))

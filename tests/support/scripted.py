@@ -59,44 +59,45 @@ class ScriptedEngine:
             refusals={"min_p": "set option.example"},
             model_config=config,
         )
-        self.requests, self.running, self.adapters = [], set(), {}
-        self.most_adapters = 0
+        self.sequences, self.running, self.adapters = [], set(), {}
+        self.most_adapters = self.most_running = 0
         self.dead = self.working = False
 
-    def _tokens(self, request, script):
-        tokens = [token for token in request.token_ids if token < 256] or [63]
+    def _tokens(self, sequence, script):
+        tokens = [token for token in sequence.token_ids if token < 256] or [63]
         if "say" in script:
             tokens = self.info.tokenizer.encode(script["say"], add_special_tokens=False)
-        if request.adapter:
-            tokens = [*f"{self.adapters[request.adapter.engine_id]}:".encode(), *tokens]
-        if request.options.get("ignore_eos"):
-            return list(itertools.islice(itertools.cycle(tokens), request.max_tokens))
-        return [*tokens, *([] if script.get("bare_end") else [EOS])][: request.max_tokens]
+        if sequence.adapter:
+            tokens = [*f"{self.adapters[sequence.adapter.engine_id]}:".encode(), *tokens]
+        if sequence.sampling.ignore_eos:
+            return list(itertools.islice(itertools.cycle(tokens), sequence.max_tokens))
+        return [*tokens, *([] if script.get("bare_end") else [EOS])][: sequence.max_tokens]
 
-    async def generate(self, request, sink):
-        self.requests.append(request)
-        self.running.add(request.key)
-        script = request.context.additional_information
-        tokens, sent = self._tokens(request, script), 0
+    async def generate(self, sequence, sink):
+        self.sequences.append(sequence)
+        self.running.add(sequence.key)
+        self.most_running = max(self.most_running, len(self.running))
+        script = sequence.context.additional_information
+        tokens, sent = self._tokens(sequence, script), 0
         try:
             for size in itertools.cycle(script.get("steps", [1])):
                 await asyncio.sleep(script.get("pause", 0))
                 await self._misbehave(script, sent)
                 part, sent = tokens[sent : sent + size], sent + size
                 step = Step(part)
-                if request.logprobs is not None:
-                    step.logprobs = [-((request.seed or 0) % 5) - 0.5] * len(part)
-                if request.logprobs:
-                    step.top = [[(t + i, -0.5 - i) for i in range(request.logprobs)] for t in part]
-                if request.prompt_logprobs is not None:
-                    step.prompt_logprobs = [None, *({t: (-1.5, 2)} for t in request.token_ids[1:])]
+                if sequence.logprobs is not None:
+                    step.logprobs = [-((sequence.sampling.seed or 0) % 5) - 0.5] * len(part)
+                if sequence.logprobs:
+                    step.top = [[(t + i, -0.5 - i) for i in range(sequence.logprobs)] for t in part]
+                if sequence.prompt_logprobs is not None:
+                    step.prompt_logprobs = [None, *({t: (-1.5, 2)} for t in sequence.token_ids[1:])]
                 if sent >= len(tokens) + bool(script.get("bare_end")):
                     stopped = tokens[-1] == EOS or script.get("bare_end")
                     step.finish = "stop" if stopped else "length"
                 if sink(step) or step.finish:
                     return
         finally:
-            self.running.discard(request.key)
+            self.running.discard(sequence.key)
 
     async def _misbehave(self, script, sent):
         if script.get("fail_at") == sent:

@@ -51,11 +51,12 @@ def _rules(vocab_size):
     }
 
 
-def assert_well_typed(request, info):
-    rules = _rules(info.vocab_size)
-    values = {name: getattr(request, name) for name in rules if hasattr(request, name)}
-    assert request.options.keys() <= info.options.keys()
-    for name, value in {**values, **request.options}.items():
+def assert_well_typed(sequence, info):
+    rules, sampling = _rules(info.vocab_size), sequence.sampling
+    values = {name: getattr(sequence, name) for name in rules if hasattr(sequence, name)}
+    values.update(temperature=sampling.temperature, seed=sampling.seed, **sampling.requested())
+    assert sampling.requested().keys() <= info.options.keys()
+    for name, value in values.items():
         assert name in rules, f"add a rule for the engine's new option {name}"
         assert value is None or rules[name](value), f"{name}={value!r} reached the engine"
-    assert 0 < request.prompt_length <= info.context_length - request.max_tokens
+    assert 0 < sequence.prompt_length <= info.context_length - sequence.max_tokens

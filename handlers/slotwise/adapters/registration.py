@@ -1,24 +1,78 @@
-"""One registration of an adapter's name."""
+"""One registration of an adapter's name, and the states that it passes through.
 
+    VETTING ──> UNLOADED ──> LOADING ──> LOADED <──> DRAINING
+       │         │    ^         │          │            │
+       v         │    └─────────┼───── UNLOADING <──────┘
+    FAILED <─────┼──────────────┘
+       └──────> REMOVED
+
+Invariants:
+
+- A sequence starts only in LOADED, and an adapter is unloaded only when `running` is 0.
+- Files are deleted only once the registration is retired and no request holds it.
+
+Registering a name again makes a new registration and retires the old one. So a request that
+holds the old one ends on the weights that it began with.
+"""
+
+import enum
 from dataclasses import dataclass
 
+from slotwise.common.errors import RequestError, show
+from slotwise.protocol.dialect import UserCode
 from slotwise.protocol.engine import Adapter
-from slotwise.protocol.usercode import UserCode
+
+
+class AdapterState(enum.Enum):
+    VETTING = enum.auto()  # its files are being copied and checked
+    UNLOADED = enum.auto()  # sound, but not in the engine
+    LOADING = enum.auto()
+    LOADED = enum.auto()
+    DRAINING = enum.auto()  # loaded, but starts no sequence, so that another can take its place
+    UNLOADING = enum.auto()
+    FAILED = enum.auto()  # `failure` says why
+    REMOVED = enum.auto()
+
+
+_NEXT = {
+    AdapterState.VETTING: (AdapterState.UNLOADED, AdapterState.FAILED),
+    AdapterState.UNLOADED: (AdapterState.LOADING, AdapterState.REMOVED),
+    AdapterState.LOADING: (AdapterState.LOADED, AdapterState.FAILED),
+    AdapterState.LOADED: (AdapterState.DRAINING, AdapterState.UNLOADING),
+    AdapterState.DRAINING: (AdapterState.LOADED, AdapterState.UNLOADING),
+    AdapterState.UNLOADING: (AdapterState.UNLOADED,),
+    AdapterState.FAILED: (AdapterState.REMOVED,),
+    AdapterState.REMOVED: (),
+}
 
 
 @dataclass(eq=False, slots=True)
 class Registration:
-    """Either `adapter` is set, or `failure` says why the name cannot be served."""
-
     name: str
     src: str
     pin: bool = False
     preload: bool = True
-    adapter: Adapter | None = None
-    failure: str | None = None
-    warning: str | None = None
     fingerprint: str = ""
+    state: AdapterState = AdapterState.VETTING
+    adapter: Adapter | None = None  # set once it has a private copy
     code: UserCode | None = None
+    reason: str | None = None  # why it is FAILED
+    failure: RequestError | None = None  # the same, as its callers get it
+    warning: str | None = None
+    retired: bool = False  # its name is gone, or means a newer registration
     holds: int = 0  # requests that need its files
-    running: int = 0  # sequences that need it in the engine
-    retired: bool = False
+    waiting: int = 0  # sequences in the scheduler's queue
+    running: int = 0  # sequences in the engine
+
+    def move_to(self, state: AdapterState) -> None:
+        if state not in _NEXT[self.state]:
+            raise RuntimeError(f"an adapter cannot go from {self.state.name} to {state.name}")
+        self.state = state
+
+    def fail(self, reason: str) -> RequestError:
+        self.move_to(AdapterState.FAILED)
+        self.reason = reason
+        self.failure = RequestError(
+            f"adapter {show(self.name)} is unusable: {reason}", 424, "adapter"
+        )
+        return self.failure

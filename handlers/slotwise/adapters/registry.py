@@ -1,7 +1,16 @@
-"""The adapters that are registered, and the changes to that list."""
+"""The adapters that are registered, and the changes to that list.
+
+Invariants:
+
+- Changes to one name are made one at a time, and a request for that name waits for those that
+  arrived before it.
+- A name in `entries` is never VETTING or retired. A new registration replaces the old one only
+  once it is known to be sound.
+"""
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -13,15 +22,16 @@ from typing import Any
 from slotwise.adapters import store
 from slotwise.adapters.checkpoint import Checkpoint
 from slotwise.adapters.files import BadAdapterError, read_chat_template
-from slotwise.adapters.registration import Registration
+from slotwise.adapters.registration import AdapterState, Registration
 from slotwise.adapters.residency import Residency
-from slotwise.adapters.selection import AdapterChoice
 from slotwise.adapters.vetting import unused_template_warning, vet
 from slotwise.common.checks import short_string
 from slotwise.common.errors import LoadError, RequestError, show
 from slotwise.common.logs import label, log
+from slotwise.common.types import Json
+from slotwise.protocol.dialect import UserCode
 from slotwise.protocol.engine import Adapter, BaseLayers, Engine
-from slotwise.protocol.usercode import UserCode
+from slotwise.protocol.jobs import AdapterChoice
 from slotwise.settings.model import Settings, find_adapters
 
 LORA_OFF = "LoRA is off; set option.enable_lora=true"
@@ -64,19 +74,28 @@ class Registry:
                 with contextlib.suppress(RequestError):
                     await self.register(folder.name, str(folder), answered=True)
         for record in records or ():
-            copy = record.pop("copy")
-            entry = self.entries[record["name"]] = Registration(**record)
-            try:
-                if copy:
-                    await self._activate(entry, self._files.path(copy))
-            except (BadAdapterError, RequestError) as error:
-                entry.failure = str(error)
-            log.info("adapter %s restored", label(entry.name))
+            await self._restore(record)
         self._starting = False
         self._record()
 
+    async def _restore(self, record: Json) -> None:
+        copy_name, reason = record.pop("copy"), record.pop("failure")
+        entry = Registration(**record)
+        try:
+            if copy_name is None:
+                raise BadAdapterError(reason)
+            await self._activate(entry, self._files.path(copy_name))
+        except BadAdapterError as error:
+            if entry.state is AdapterState.VETTING:
+                entry.fail(str(error))
+        self.entries[entry.name] = entry
+        log.info("adapter %s restored", label(entry.name))
+
     def close(self) -> None:
         self._files.close()
+
+    def knows(self, name: str) -> bool:
+        return name in self.entries
 
     def resolve(self, choice: AdapterChoice) -> Sequence[str]:
         """Return the adapters' names, "" for the base model."""
@@ -109,13 +128,13 @@ class Registry:
         if entry is None:
             raise _not_found(name, "" if self._settings.enable_lora else f": {LORA_OFF}")
         if entry.failure:
-            raise RequestError(entry.failure, 424, "adapter")
+            raise copy.copy(entry.failure)
         entry.holds += 1
         return entry
 
     def release(self, entry: Registration) -> None:
         entry.holds -= 1
-        if entry.retired and not entry.holds and entry.adapter:
+        if entry.retired and not entry.holds:
             self.residency.discard(entry)
 
     async def register(
@@ -156,11 +175,11 @@ class Registry:
                 return await self._install(new, answered, roots)
             try:
                 self._check_options(new)
+                old.pin, old.preload = pin, preload
+                self._record()
+                await self._preload(old)
             except BadAdapterError as error:
                 raise RequestError(f"adapter {show(name)} was not updated: {error}") from None
-            old.pin, old.preload = pin, preload
-            self._record()
-            await self._preload(old)
 
     async def unregister(self, name: str) -> None:
         async with self._exclusive(name):
@@ -204,12 +223,14 @@ class Registry:
             await self._activate(entry, await asyncio.to_thread(self._copy, entry, roots))
             self._check_options(entry)  # another pin may have come in meanwhile
         except (BadAdapterError, RequestError) as error:
-            unusable = f"adapter {show(entry.name)} is unusable: "
-            message = unusable + str(error).removeprefix(unusable)
-            log.error("%s", message)
+            if entry.state is AdapterState.VETTING:
+                entry.fail(str(error))
             self._retire(entry)
+            refused = Registration(entry.name, entry.src)
+            message = refused.fail(str(error)).message
+            log.error("%s", message)
             if answered:
-                self._replace(Registration(entry.name, entry.src, failure=message))
+                self._replace(refused)
             raise RequestError(message) from None
         self._replace(entry)
         log.info("adapter %s registered", label(entry.name))
@@ -224,22 +245,24 @@ class Registry:
 
     def _vet(self, entry: Registration, unvetted: Adapter) -> Adapter:
         """The private copy is what gets served, so that is what gets vetted."""
-        settings, copy = self._settings, unvetted.path
+        settings, folder = self._settings, unvetted.path
         adapter = dataclasses.replace(
             unvetted,
-            layers=vet(copy, settings, self._base_layers),
-            chat_template=read_chat_template(copy) if settings.use_adapter_chat_template else None,
+            layers=vet(folder, settings, self._base_layers),
+            chat_template=read_chat_template(folder)
+            if settings.use_adapter_chat_template
+            else None,
         )
         if self._info.vet_adapter:
             self._info.vet_adapter(adapter)
-        entry.warning = unused_template_warning(copy, settings)
+        entry.warning = unused_template_warning(folder, settings)
         if entry.warning:
             log.warning("adapter %s: %s", label(entry.name), entry.warning)
         return adapter
 
-    async def _activate(self, entry: Registration, copy: Path) -> None:
+    async def _activate(self, entry: Registration, folder: Path) -> None:
         # vLLM keys its prefix cache by the name and its weights by the id. Neither is used twice.
-        entry.adapter = Adapter(entry.name, f"slotwise-{copy.name}", next(self._ids), copy)
+        entry.adapter = Adapter(entry.name, f"slotwise-{folder.name}", next(self._ids), folder)
         try:
             entry.adapter = await asyncio.to_thread(self._vet, entry, entry.adapter)
         except BadAdapterError:
@@ -247,16 +270,21 @@ class Registry:
         except Exception as error:  # whatever an adapter's files cause fails that adapter alone
             raise BadAdapterError(f"the engine cannot load it: {error}") from None
         try:
-            entry.code = await asyncio.to_thread(self._load_code, copy)
+            entry.code = await asyncio.to_thread(self._load_code, folder)
         except LoadError as error:
             raise BadAdapterError(str(error)) from None
+        entry.move_to(AdapterState.UNLOADED)
         await self._preload(entry)
 
     async def _preload(self, entry: Registration) -> None:
         """Load now, unless that means waiting for running requests; the first use loads it then."""
-        if entry.preload and self.residency.has_room(evicting=entry.pin or not self._starting):
-            await self.residency.enter(entry)
-            self.residency.leave(entry)
+        if not entry.preload or entry.state is not AdapterState.UNLOADED:
+            return
+        may_evict = entry.pin or not self._starting
+        if loading := self.residency.start_loading(entry, may_evict):
+            await asyncio.shield(loading)
+            if entry.failure:
+                raise BadAdapterError(entry.reason)
 
     def _replace(self, entry: Registration) -> None:
         if old := self.entries.get(entry.name):
@@ -278,6 +306,11 @@ class Registry:
 
 
 def _as_record(entry: Registration) -> dict[str, Any]:
-    kept = ("name", "src", "pin", "preload", "failure", "fingerprint")
-    copy = entry.adapter.path.name if entry.adapter and not entry.failure else None
-    return {"copy": copy, **{field: getattr(entry, field) for field in kept}}
+    """One that has a private copy is tried again after a restart, even if it failed to load."""
+    kept = ("name", "src", "pin", "preload", "fingerprint")
+    record = {name: getattr(entry, name) for name in kept}
+    return {
+        **record,
+        "copy": entry.adapter.path.name if entry.adapter else None,
+        "failure": entry.reason,
+    }

@@ -1,315 +1,219 @@
-"""The only way to a Request: nothing reaches an engine that was not checked here."""
+"""Checks a job against the limits and the engine, and builds its sequences.
 
+Errors here name a field as `GenerateJob` does. The service changes that to the caller's spelling.
+"""
+
+import dataclasses
 import itertools
-import re
 import uuid
-from collections import abc
 from dataclasses import dataclass
-from typing import Any
 
 import orjson
 
 from slotwise.adapters.checkpoint import is_head
-from slotwise.admission import payloads
-from slotwise.admission.call import Call
-from slotwise.admission.generation_config import SAMPLING_DEFAULTS
-from slotwise.admission.options import SEED, OptionReader
+from slotwise.admission.options import OptionChecker
+from slotwise.admission.prompts import PreparedPrompt, PromptPreparer
 from slotwise.admission.token_rules import check_token_rules, spell_bad_words
 from slotwise.common import limits, logs
-from slotwise.common.checks import boolean, integer, list_of, number, one_of, phrase, wrong
+from slotwise.common.checks import integer, wrong
 from slotwise.common.context import RequestContext
 from slotwise.common.errors import RequestError, show
-from slotwise.common.tensors import Tensor
 from slotwise.common.types import Json
-from slotwise.protocol.engine import Adapter, EngineInfo, LogitsHook, RenderedChat, Sequence
+from slotwise.protocol.engine import (
+    SHARED_OPTIONS,
+    Adapter,
+    EngineInfo,
+    LogitsHook,
+    Sampling,
+    Sequence,
+)
+from slotwise.protocol.jobs import (
+    Conversation,
+    Embeds,
+    Envelope,
+    GenerateJob,
+    Prompt,
+    Text,
+    TextRules,
+)
 from slotwise.settings.model import Settings
-from slotwise.text.generation import Generation, TextRules
-from slotwise.text.templates import TemplateRenderer
+from slotwise.text.parsing import ParserDriver
 from slotwise.text.vocabulary import Vocabulary
 
-_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
-_CHAT_OVERHEAD = 1 << 16  # room for the JSON around the text that a template prints
+# vLLM hands these keys of extra_args to its cache connectors, which trust them.
+_RESERVED_EXTRA_ARGS = ("kv_transfer_params", "ec_transfer_params")
 _POSITIVE = integer(1)
-_TRUNCATION = integer(-1)
-_SIDE = one_of("left", "right")
-_STOPS = list_of(phrase, limits.STOP_STRINGS)
-_TIMEOUT = number(0, 1e9, above=True)
 
 
 @dataclass(slots=True)
-class _Prompt:
-    text: str | None
-    token_ids: list[int]
-    embeds: Tensor | None = None
+class Admitted:
+    """A sequence for the engine, and what turns its tokens into events."""
 
-
-def _trace_headers(headers: dict[str, str]) -> dict[str, str] | None:
-    """Keep a W3C trace context. The standard says to ignore a malformed one."""
-    parent = headers.get("traceparent", "").strip()
-    if not _TRACEPARENT.fullmatch(parent):
-        return None
-    state = headers.get("tracestate")
-    return {"traceparent": parent, **({"tracestate": state[:512]} if state else {})}
+    sequence: Sequence
+    prompt_index: int
+    prompt_text: str | None
+    rules: TextRules
+    parser: ParserDriver | None
 
 
 class Admission:
+    """`admit` may run on several threads at once."""
+
     def __init__(self, info: EngineInfo, settings: Settings) -> None:
         self._info = info
-        self._warn_unknown = settings.unknown_parameters == "warn"
         self.vocabulary = Vocabulary(info.tokenizer)
-        self._options = OptionReader(info)
-        self._check_temperature = number(0, info.limits.temperature)
-        self._render_chat = info.render_chat or TemplateRenderer(
-            info.tokenizer,
-            self.vocabulary,
-            settings.read_chat_template(),
-            as_parts=settings.chat_template_content_format == "openai",
-        )
+        self._options = OptionChecker(info)
+        self._prompts = PromptPreparer(info, settings, self.vocabulary)
         self._key_prefix, self._keys = uuid.uuid4().hex[:6], itertools.count()
 
     def admit(
         self,
-        call: Call,
-        headers: dict[str, str],
+        job: GenerateJob,
+        envelope: Envelope,
         context: RequestContext,
-        adapters: abc.Sequence[Adapter | None],
+        adapters: list[Adapter | None],
         logits_hook: LogitsHook | None,
-    ) -> tuple[list[Generation], float | None]:
-        """Return the request's sequences and its own timeout. The cheap checks come first."""
-        fields = call.fields
-        count = len(call.prompts) or 1
-        self._check_counts(call, count, len(adapters))
-        max_name, min_name = fields.spelling("max_tokens"), fields.spelling("min_tokens")
-        max_tokens = fields.take("max_tokens", _POSITIVE)
-        max_length = fields.take("max_length", _POSITIVE)
-        temperature = self._temperature(call)
-        rules = TextRules(
-            fields.take("stop", _STOPS, ()),
-            fields.take("include_stop_str_in_output", boolean, False),
-            fields.take("skip_special_tokens", boolean, True),
-        )
-        add_special = fields.take("add_special_tokens", boolean, True)
-        truncate = fields.take("truncate_prompt_tokens", _TRUNCATION)
-        keep_start = fields.take("truncation_side", _SIDE) == "right"
-        timeout = fields.take("timeout", _TIMEOUT)
-        sent = None
-        if information := fields.take("additional_information", payloads.read_information):
-            sent, context.additional_information = information
-        spelt = {name: fields.spelling(name) for name in fields.names()}
-        options = self._read_options(call, temperature)
-        seed, priority = options.pop("seed", -1), options.pop("priority", 0)
-        cache_salt = options.pop("cache_salt", None) or None
-        self._check_features(call, adapters)
-        self._refuse_unknown(call)
-        _check_repeated_work(call, options)
-        bad_word_ids = []
-        if words := options.get("bad_words"):
-            bad_word_ids = spell_bad_words(words, self._info, self.vocabulary)
-        check_token_rules(options, bad_word_ids, self._info, spelt)
-
-        if call.chat:
-            call.chat.template = adapters[0].chat_template if adapters[0] else None
-            parts = [
-                call.chat.messages,
-                call.chat.tools,
-                call.chat.documents,
-                call.chat.template_kwargs,
-            ]
-            self._check_size("messages", len(orjson.dumps(parts)) - _CHAT_OVERHEAD)
-            chat = self._render_chat(call.chat, call.constraint)
-            prompts = [_Prompt(None, chat.token_ids)]
-            rules.skip_special &= not chat.keep_special_tokens
-        else:
-            chat = RenderedChat([], call.constraint)
-            prompts = [
-                self._prompt(call, one, add_special, truncate, keep_start) for one in call.prompts
-            ]
-
-        generations: list[Generation] = []
-        for number_, prompt in enumerate(prompts):
-            if truncate is not None:
-                self._truncate(prompt, truncate, keep_start, max_tokens or call.max_tokens)
-            self._check_token_ids(call.prompt_field, prompt.token_ids)
-            length = prompt.embeds.shape[0] if prompt.embeds else len(prompt.token_ids)
-            budget = self._budget(call, length, max_tokens, max_length)
-            if options.get("min_tokens", 0) > budget:
-                raise wrong(min_name, f"at most {max_name} ({budget})", options["min_tokens"])
-            adapter = adapters[number_ % len(adapters)]
-            own = context
+    ) -> list[Admitted]:
+        """`adapters` has one entry, or one for each prompt. The cheap checks come first."""
+        self._check_counts(job, len(adapters))
+        options = self._options.check_job(job)
+        self._check_features(job, adapters)
+        _check_repeated_work(job, options)
+        priority, cache_salt = options.pop("priority", 0), options.pop("cache_salt", None)
+        sampling = self._sampling(options)
+        admitted = []
+        for index, given in enumerate(job.prompts):
+            adapter = adapters[index % len(adapters)]
+            prompt = self._prompts.prepare(job, given, adapter)
+            max_tokens = self._max_tokens(job, prompt.length, sampling.min_tokens)
             if len(adapters) > 1:
-                name = adapter.name if adapter else None
-                own = RequestContext(context.id, name, context.additional_information)
-            for choice in range(call.sequences):
+                context = dataclasses.replace(context, adapter=adapter.name if adapter else None)
+            for choice in range(job.sequences_per_prompt):
                 sequence = Sequence(
                     key=f"{logs.label(context.id)}-{self._key_prefix}{next(self._keys):x}",
-                    context=own,
+                    context=context,
                     token_ids=prompt.token_ids,
+                    max_tokens=max_tokens,
+                    sampling=_with_own_seed(sampling, choice),
+                    logprobs=job.logprobs,
+                    prompt_logprobs=job.prompt_logprobs,
                     embeds=prompt.embeds,
-                    max_tokens=budget,
-                    temperature=temperature,
-                    seed=None if seed == -1 else (seed + choice) % 2**63,
-                    logprobs=call.logprobs,
-                    prompt_logprobs=call.prompt_logprobs,
-                    options=options,
-                    bad_word_ids=bad_word_ids,
-                    constraint=chat.constraint,
+                    constraint=prompt.chat.constraint if prompt.chat else job.constraint,
                     adapter=adapter,
                     priority=priority,
-                    cache_salt=cache_salt,
-                    trace_headers=_trace_headers(headers),
-                    extra_args=sent,
+                    cache_salt=cache_salt or None,
+                    trace_headers=envelope.trace_context,
+                    extra_args=job.extra_args,
                     logits_hook=logits_hook,
-                    hints=chat.hints,
+                    hints=prompt.chat.hints if prompt.chat else {},
                 )
-                parser = chat.new_parser() if chat.new_parser else None
-                index = len(generations)
-                generations.append(
-                    Generation(
-                        index, number_, prompt.text, sequence, rules, self.vocabulary, parser
-                    )
-                )
-        return generations, timeout
+                rules, parser = _text_rules(job, prompt), _parser(given, prompt)
+                admitted.append(Admitted(sequence, index, prompt.text, rules, parser))
+        return admitted
 
-    def _check_counts(self, call: Call, prompts: int, adapters: int) -> None:
-        if prompts * call.sequences > limits.SEQUENCES:
+    def _check_counts(self, job: GenerateJob, adapters: int) -> None:
+        prompts, each = len(job.prompts), job.sequences_per_prompt
+        if prompts * _POSITIVE("sequences_per_prompt", each) > limits.SEQUENCES:
             raise RequestError(
-                f"{prompts} prompts times n={call.sequences} is more than "
+                f"{prompts} prompts times sequences_per_prompt={each} is more than "
                 f"the limit of {limits.SEQUENCES} sequences",
-                param="n",
+                param="sequences_per_prompt",
             )
         if adapters not in (1, prompts):
             raise RequestError(
                 f"adapters has {adapters} names for {prompts} prompts; send one, or one for each",
                 param="adapters",
             )
+        alternatives = integer(0, self._info.max_logprobs)
+        for name, count in (("logprobs", job.logprobs), ("prompt_logprobs", job.prompt_logprobs)):
+            if count is not None:
+                alternatives(name, count)
 
-    def _temperature(self, call: Call) -> float:
-        given: float | None = call.fields.take("temperature", self._check_temperature)
-        samples = call.fields.take("do_sample", boolean, call.samples)
-        if samples is False or (samples is None and given is None):
-            return 0.0
-        if given is None:
-            config = self._info.generation_config if call.use_generation_config else {}
-            return float(config.get("temperature", 1.0))
-        return given
-
-    def _read_options(self, call: Call, temperature: float) -> Json:
-        info = self._info
-        if not temperature and "seed" not in info.options:
-            call.fields.take("seed", SEED)  # greedy decoding is repeatable on any engine
-        options = self._options.read(call.fields)
-        if call.use_generation_config:
-            for name in SAMPLING_DEFAULTS:
-                if name in info.generation_config and name in info.options:
-                    options.setdefault(name, info.generation_config[name])
-        return options
-
-    def _check_features(self, call: Call, adapters: abc.Sequence[Adapter | None]) -> None:
-        embeds = call.prompt_field == "prompt_embeds"
+    def _check_features(self, job: GenerateJob, adapters: list[Adapter | None]) -> None:
+        embeds = any(isinstance(prompt, Embeds) for prompt in job.prompts)
         if embeds:
-            self._options.require("prompt_embeds")
-        if call.constraint:
-            self._options.require("structured_outputs", call.constraint.source)
-        if call.prompt_logprobs is not None:
-            name = "prompt_logprobs (or decoder_input_details)"
-            self._options.require("prompt_logprobs", name)
-            if embeds:
-                raise RequestError(f"{name} cannot be used with prompt_embeds")
-            if reason := self._info.limits.head_adapter_prompt_logprobs:
-                for adapter in filter(None, adapters):
-                    if any(map(is_head, adapter.layers)):
-                        raise RequestError(
-                            f"{name} is refused for the adapter {show(adapter.name)}: {reason}",
-                            param="prompt_logprobs",
-                        )
+            self._options.require("prompt_embeds", "prompt")
+        if job.constraint:
+            self._options.require("structured_outputs", job.constraint.source)
+        for key in _RESERVED_EXTRA_ARGS:
+            if key in (job.extra_args or ()):
+                raise RequestError(
+                    f"extra_args.{key} is not the caller's to set", param="extra_args"
+                )
+        if job.prompt_logprobs is None:
+            return
+        self._options.require("prompt_logprobs")
+        if embeds:
+            message = f"prompt_logprobs cannot be used with {job.spelling('prompt')}"
+            raise RequestError(message, param="prompt_logprobs")
+        reason = self._info.limits.head_adapter_prompt_logprobs
+        for adapter in adapters:
+            if reason and adapter and any(map(is_head, adapter.layers)):
+                raise RequestError(
+                    f"prompt_logprobs is refused for the adapter {show(adapter.name)}: {reason}",
+                    param="prompt_logprobs",
+                )
 
-    def _check_token_ids(self, name: str, token_ids: list[int]) -> None:
-        """A tokenizer may have more tokens than its model, and those crash a GPU."""
-        highest = max(token_ids, default=0)
-        if highest >= self._info.vocab_size:
-            piece = show(self.vocabulary.piece(highest))
-            raise RequestError(f"{name} has the token {piece}, which the model lacks", param=name)
+    def _sampling(self, options: Json) -> Sampling:
+        names = ("temperature", "seed", *SHARED_OPTIONS)
+        shared = {name: options.pop(name) for name in names if name in options}
+        if words := shared.get("bad_words"):
+            shared["bad_word_ids"] = spell_bad_words(words, self._info, self.vocabulary)
+        sampling = Sampling(**shared, engine_options=options)
+        check_token_rules(sampling, self._info)
+        return sampling
 
-    def _refuse_unknown(self, call: Call) -> None:
-        if names := call.fields.names():
-            error = call.fields.unknown(names[0], self._options.honoured)
-            if not (self._warn_unknown or call.lenient):
-                raise error
-            others = f" (and {', '.join(names[1:6])[:200]})" if names[1:] else ""
-            logs.about_request(f"ignored: {error.message}{others}")
-
-    def _check_size(self, name: str, characters: int) -> None:
-        """Refuse text that cannot fit, without the seconds that tokenising it would take."""
-        context = self._info.context_length
-        if characters > context * self.vocabulary.longest_token:
-            raise RequestError(
-                f"{name} is {characters} characters long, far past the limit of {context} tokens",
-                param=name,
-            )
-
-    def _prompt(
-        self, call: Call, value: Any, add_special: bool, truncate: int | None, keep_start: bool
-    ) -> _Prompt:
-        name = call.prompt_field
-        if name == "prompt_embeds":
-            if truncate is not None:
-                raise RequestError("truncate cannot be used with prompt_embeds", param="truncate")
-            return _Prompt("", [], payloads.read_embeds(value, self._info))
-        if isinstance(value, str):
-            text = value
-            if truncate is not None:  # tokenise only as much as could be kept
-                context = self._info.context_length
-                tokens = min(truncate + 8, context) if truncate > 0 else context
-                most = tokens * self.vocabulary.longest_token
-                text = value[:most] if keep_start else value[-most:]
-            self._check_size(name, len(text))
-            return _Prompt(value, self.vocabulary.encode(text, special=add_special))
-        size = self._info.vocab_size
-        for token in value:
-            if type(token) is not int or not 0 <= token < size:
-                raise wrong(f"each token id in {name}", f"an integer in [0, {size - 1}]", token)
-        return _Prompt(None, value)
-
-    def _truncate(self, prompt: _Prompt, keep: int, keep_start: bool, reserve: int | None) -> None:
-        if keep == 0:
-            raise wrong("truncate_prompt_tokens", "at least 1, or -1 for what fits", keep)
-        if keep == -1:
-            keep = max(self._info.context_length - (reserve or 1), 1)
-        prompt.token_ids = prompt.token_ids[:keep] if keep_start else prompt.token_ids[-keep:]
-
-    def _budget(self, call: Call, length: int, asked: int | None, max_length: int | None) -> int:
-        """Work out how many tokens may follow a prompt of `length`."""
-        name, context = call.prompt_field, self._info.context_length
-        if not length:
-            raise RequestError(f"{name} has no tokens", param=name)
-        if length >= context:
-            raise RequestError(
-                f"{name} is {length} tokens long; the limit is {context}, output included",
-                param=name,
-            )
-        if max_length is not None:
-            if max_length <= length:
-                raise wrong("max_length", f"above the prompt's {length} tokens", max_length)
-            asked = min(asked or max_length, max_length - length)
-        return min(asked or call.max_tokens or context, context - length)
+    def _max_tokens(self, job: GenerateJob, prompt_length: int, min_tokens: int) -> int:
+        """Work out how many tokens may follow a prompt."""
+        asked = job.max_tokens
+        if job.max_total_tokens is not None:
+            room = job.max_total_tokens - prompt_length
+            if room < 1:
+                expected = f"above the prompt's {prompt_length} tokens"
+                raise wrong("max_total_tokens", expected, job.max_total_tokens)
+            asked = min(asked or room, room)
+        room = self._info.context_length - prompt_length
+        most: int = min(_POSITIVE("max_tokens", asked or job.defaults.max_tokens or room), room)
+        if min_tokens > most:
+            raise wrong("min_tokens", f"at most {job.spelling('max_tokens')} ({most})", min_tokens)
+        return most
 
 
-def _check_repeated_work(call: Call, options: Json) -> None:
-    def size(prompt: Any) -> int:
-        data = prompt.get("data") if isinstance(prompt, dict) else prompt
-        return len(data) if isinstance(data, str) else 0
+def _with_own_seed(sampling: Sampling, choice: int) -> Sampling:
+    if sampling.seed is None:
+        return sampling
+    return dataclasses.replace(sampling, seed=(sampling.seed + choice) % 2**63)
 
-    sequences = call.sequences * (len(call.prompts) or 1)
+
+def _text_rules(job: GenerateJob, prompt: PreparedPrompt) -> TextRules:
+    if prompt.chat and prompt.chat.keep_special_tokens:
+        return dataclasses.replace(job.rules, skip_special=False)
+    return job.rules
+
+
+def _parser(given: Prompt, prompt: PreparedPrompt) -> ParserDriver | None:
+    if not (isinstance(given, Conversation) and prompt.chat and prompt.chat.new_parser):
+        return None
+    return ParserDriver(prompt.chat.new_parser(), None if given.parallel_tool_calls else 1)
+
+
+def _size(prompt: Prompt) -> int:
+    if isinstance(prompt, Embeds):
+        return prompt.tensor.array.nbytes
+    return len(prompt.text) if isinstance(prompt, Text) else 0
+
+
+def _check_repeated_work(job: GenerateJob, options: Json) -> None:
+    """An engine repeats some work for each sequence, so a size times the sequences is bounded."""
+    sequences = job.sequences_per_prompt * len(job.prompts)
     words = sum(map(len, options.get("bad_words", ())))
     loads = [
         ("bad_words", words * sequences, limits.BAD_WORD_CHARACTERS),
-        (call.prompt_field, sum(map(size, call.prompts)) * call.sequences, limits.PROMPT_BYTES),
+        ("prompt", sum(map(_size, job.prompts)) * job.sequences_per_prompt, limits.PROMPT_BYTES),
     ]
-    if call.constraint:
-        constraint_bytes = len(orjson.dumps(call.constraint.value))
-        loads.append(
-            (call.constraint.source, constraint_bytes * sequences, limits.CONSTRAINT_BYTES)
-        )
+    if job.constraint:
+        size = len(orjson.dumps(job.constraint.value))
+        loads.append((job.constraint.source, size * sequences, limits.CONSTRAINT_BYTES))
     for name, load, most in loads:
         if load > most:
             raise RequestError(

@@ -1,20 +1,12 @@
 """Checks a model's generation_config.json at load, as a request's options are checked later."""
 
-from slotwise.admission.options import OptionReader
-from slotwise.common.checks import boolean, integer, number
+from slotwise.admission.options import SAMPLING_DEFAULTS, OptionChecker
+from slotwise.common.checks import boolean, integer
 from slotwise.common.errors import RequestError
 from slotwise.common.logs import log
 from slotwise.common.types import Json
 from slotwise.protocol.engine import EngineInfo
 
-SAMPLING_DEFAULTS = (
-    "top_p",
-    "top_k",
-    "min_p",
-    "typical_p",
-    "repetition_penalty",
-    "no_repeat_ngram_size",
-)
 # transformers changes its output for these, and Slotwise does not. Each has its neutral value.
 _NOT_APPLIED: Json = {
     **dict.fromkeys(("num_beams", "num_return_sequences", "guidance_scale"), 1),
@@ -31,9 +23,9 @@ _NOT_APPLIED: Json = {
 
 def checked_defaults(info: EngineInfo) -> Json:
     """Return the values that requests may default to, and name each other one in the log."""
-    options = OptionReader(info)
+    options = OptionChecker(info)
     checks = {
-        "temperature": number(0, info.limits.temperature),
+        "temperature": options.checks["temperature"],
         "max_new_tokens": integer(1),
         "do_sample": boolean,
     }
@@ -45,7 +37,7 @@ def checked_defaults(info: EngineInfo) -> Json:
             if name in checks:
                 defaults[name] = checks[name](name, value)
             elif name in SAMPLING_DEFAULTS:
-                defaults.update(options.check(name, name, value))
+                defaults.update(options.check(name, value))
             elif name in _NOT_APPLIED and value != _NOT_APPLIED[name]:
                 raise RequestError("Slotwise does not apply it from that file")
         except RequestError as error:

@@ -1,8 +1,7 @@
-"""Reads the sampling options of a request, and refuses what the engine would ignore."""
+"""Checks a job's sampling options, and refuses what the engine would ignore."""
 
 from typing import Any
 
-from slotwise.admission.fields import Fields
 from slotwise.common import limits
 from slotwise.common.checks import (
     Check,
@@ -18,6 +17,7 @@ from slotwise.common.checks import (
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.protocol.engine import EngineInfo
+from slotwise.protocol.jobs import GenerateJob
 
 # A request may name an option that the engine lacks, if the value asks for nothing.
 _NEUTRAL: Json = {
@@ -36,18 +36,16 @@ _NEUTRAL: Json = {
     "logit_bias": {},
     "priority": 0,
     "stream_interval": 1,
-    "num_beams": 1,
     "use_beam_search": False,
     "length_penalty": 1,
     "early_stopping": False,
-    "watermark": False,
     "spaces_between_special_tokens": True,
 }
-SEED = integer(-(2**63), 2**64 - 1)
 _BEAMS = "beam search is not supported"
 _OWNED = "Slotwise sets it itself, so it is not the caller's to set"
+# Parameters of vLLM and TensorRT-LLM that are refused on every engine, with the reason.
 NEVER = {
-    **dict.fromkeys(("num_beams", "use_beam_search", "length_penalty", "early_stopping"), _BEAMS),
+    **dict.fromkeys(("use_beam_search", "length_penalty", "early_stopping"), _BEAMS),
     **dict.fromkeys(("beam_search_diversity_rate", "beam_width_array"), _BEAMS),
     **dict.fromkeys(
         ("output_kind", "detokenize", "flat_logprobs", "skip_clone", "output_text_buffer_length"),
@@ -56,16 +54,21 @@ NEVER = {
     # A long interval would look like a stalled engine.
     "stream_interval": "a stream has one record a token",
     "spaces_between_special_tokens": "the tokenizer decides the spacing",
-    "kv_transfer_params": "disaggregated serving is not supported",
-    "ec_transfer_params": "disaggregated serving is not supported",
-    "watermark": "TGI's watermarking is not supported",
-    "cached_prompt": "prefix caching needs no field; send the whole prompt",
 }
-# Names that admission and the dialects read, whatever an engine's own parameters are called.
-CORE_NAMES = frozenset(
+# Parameters of the engines that are never passed through, since a job has fields for them.
+NOT_PASSED_THROUGH = frozenset(
     {"n", "best_of", "max_tokens", "temperature", "stop", "include_stop_str_in_output"}
     | {"logprobs", "skip_special_tokens", "add_special_tokens", "truncate_prompt_tokens"}
     | {"extra_args", *NEVER}
+)
+# The options whose defaults a model's generation_config.json may set.
+SAMPLING_DEFAULTS = (
+    "top_p",
+    "top_k",
+    "min_p",
+    "typical_p",
+    "repetition_penalty",
+    "no_repeat_ngram_size",
 )
 # Abilities that an engine lists among its options, but that are not sampling options.
 FEATURES = frozenset({"prompt_embeds", "prompt_logprobs", "structured_outputs", "logits_processor"})
@@ -106,7 +109,7 @@ def _shared_checks(vocab_size: int) -> dict[str, Check]:
         "presence_penalty": number(-2, 2),
         "frequency_penalty": number(-2, 2),
         "no_repeat_ngram_size": integer(0, limits.LIST_OPTION_ITEMS),
-        "seed": SEED,
+        "seed": integer(-(2**63), 2**64 - 1),
         "min_tokens": integer(0),
         "ignore_eos": boolean,
         "stop_token_ids": list_of(token, limits.LIST_OPTION_ITEMS),
@@ -115,50 +118,64 @@ def _shared_checks(vocab_size: int) -> dict[str, Check]:
         "logit_bias": logit_bias,
         "priority": integer(),
         "cache_salt": short_string,
-        "num_beams": integer(1),
         "use_beam_search": boolean,
         "length_penalty": number(-1e9, 1e9),
         "early_stopping": boolean,
-        "watermark": boolean,
         "spaces_between_special_tokens": boolean,
     }
 
 
-class OptionReader:
+class OptionChecker:
     def __init__(self, info: EngineInfo) -> None:
         self._info = info
         own = {name: check for name, check in info.options.items() if check}
-        self._checks = {**own, **_shared_checks(info.vocab_size)}
+        # Every option that is known, to this engine or to another, with the check of its value.
+        self.checks: dict[str, Check] = {
+            **dict.fromkeys((*NEVER, *info.refusals), anything),
+            **own,
+            **_shared_checks(info.vocab_size),
+            "temperature": number(0, info.limits.temperature),
+        }
+        self.honoured = [name for name in ("temperature", *info.options) if name in self.checks]
 
-    @property
-    def honoured(self) -> list[str]:
-        return [name for name in self._info.options if name in self._checks]
-
-    def require(self, name: str, spelling: str | None = None) -> None:
+    def require(self, name: str, param: str | None = None) -> None:
         """Refuse, by name, what the engine does not honour."""
-        info, spelling = self._info, spelling or name
+        info, param = self._info, param or name
         if name in NEVER or name not in info.options:
             reason = NEVER.get(name) or info.refusals.get(name)
             reason = reason or f"the {info.name} engine does not support it"
-            raise RequestError(f"{spelling} is refused: {reason}", param=spelling)
+            raise RequestError(f"{param} is refused: {reason}", param=param)
 
-    def read(self, fields: Fields) -> Json:
-        """Take every option that is known, to this engine or to another."""
-        options = {}
-        for name in fields.names():
-            if name in self._checks or name in NEVER or name in self._info.refusals:
-                spelling = fields.spelling(name)
-                value = fields.take(name, self._checks.get(name, anything))
-                options.update(self._honour(name, spelling, value))
-        return options
-
-    def check(self, name: str, spelling: str, value: Any) -> Json:
-        """Check a value that came from elsewhere than a request."""
-        return self._honour(name, spelling, self._checks[name](spelling, value))
-
-    def _honour(self, name: str, spelling: str, value: Any) -> Json:
+    def check(self, name: str, given: Any) -> Json:
+        """Return the option as the engine must get it, or nothing if it is to be left out."""
+        if name not in self.checks:
+            raise RequestError(f"{name} is not an option of any engine", param=name)
+        value = self.checks[name](name, given)
         if name in _NEUTRAL and value == _NEUTRAL[name]:
             # It is kept where it can be, because it may override the model's generation config.
             return {name: value} if name in self._info.options else {}
-        self.require(name, spelling)
+        self.require(name)
         return {name: value}
+
+    def check_job(self, job: GenerateJob) -> Json:
+        """Return the job's options with their defaults filled in."""
+        given = dict(job.options)
+        config = self._info.generation_config if job.defaults.use_generation_config else {}
+        options = {"temperature": self._temperature(job, given.pop("temperature", None), config)}
+        if "seed" in given and "seed" not in self._info.options and not options["temperature"]:
+            self.checks["seed"]("seed", given.pop("seed"))  # greedy is repeatable on any engine
+        for name, value in given.items():
+            options.update(self.check(name, value))
+        if options.get("seed") == -1:
+            del options["seed"]
+        for name in SAMPLING_DEFAULTS:
+            if name in config and name in self._info.options:
+                options.setdefault(name, config[name])
+        return options
+
+    def _temperature(self, job: GenerateJob, given: Any, config: Json) -> float:
+        temperature = None if given is None else self.checks["temperature"]("temperature", given)
+        samples = job.defaults.samples if job.samples is None else job.samples
+        if samples is False or (samples is None and temperature is None):
+            return 0.0
+        return float(config.get("temperature", 1.0) if temperature is None else temperature)

@@ -1,8 +1,7 @@
 """Checks the options that ban or allow tokens, against each other and the engine's tables."""
 
 from slotwise.common.errors import RequestError
-from slotwise.common.types import Json
-from slotwise.protocol.engine import EngineInfo
+from slotwise.protocol.engine import EngineInfo, Sampling
 from slotwise.text.vocabulary import Vocabulary
 
 
@@ -20,29 +19,23 @@ def spell_bad_words(words: list[str], info: EngineInfo, vocabulary: Vocabulary) 
     return [ids for ids in encoded if ids]
 
 
-def check_token_rules(
-    options: Json, bad_word_ids: list[list[int]], info: EngineInfo, spelt: dict[str, str]
-) -> None:
-    """`spelt` gives each option's name as the caller wrote it."""
-    limits = info.limits
+def check_token_rules(sampling: Sampling, info: EngineInfo) -> None:
+    limits, requested = info.limits, sampling.requested()
     for name, limit in limits.items.items():
-        _require_at_most(len(options.get(name) or ()), limit, spelt.get(name, name), "has %d items")
-
-    words = spelt.get("bad_words", "bad_words")
-    tokens = [token for ids in bad_word_ids for token in ids]
-    _require_at_most(len(bad_word_ids), limits.bad_words, words, "makes %d token sequences")
-    _require_at_most(len(tokens), limits.bad_word_tokens, words, "makes %d tokens")
+        _require_at_most(len(requested.get(name, ())), limit, name, "has %d items")
+    words = sampling.bad_word_ids
+    tokens = [token for ids in words for token in ids]
+    _require_at_most(len(words), limits.bad_words, "bad_words", "makes %d token sequences")
+    _require_at_most(len(tokens), limits.bad_word_tokens, "bad_words", "makes %d tokens")
     if max(tokens, default=0) >= info.vocab_size:
-        raise RequestError(f"{words} has a token that the model lacks", param=words)
-
-    banned = {ids[0] for ids in bad_word_ids if len(ids) == 1}
-    if options.get("min_tokens"):
-        ends = {*options.get("stop_token_ids", ()), *info.eos_ids}
-        stops = spelt.get("stop_token_ids", "stop_token_ids")
+        raise RequestError("bad_words has a token that the model lacks", param="bad_words")
+    banned = {ids[0] for ids in words if len(ids) == 1}
+    if sampling.min_tokens:
+        ends = {*sampling.stop_token_ids, *info.eos_ids}
         what = "and the model's end tokens are %d ids to hold back until min_tokens"
-        _require_at_most(len(ends), limits.held_back_stop_tokens, stops, what)
+        _require_at_most(len(ends), limits.held_back_stop_tokens, "stop_token_ids", what)
         banned |= ends
-    allowed = options.get("allowed_token_ids")
+    allowed = sampling.allowed_token_ids
     if banned.issuperset(allowed) if allowed else len(banned) >= info.vocab_size:
         raise RequestError(
             "allowed_token_ids, bad_words and min_tokens together leave no token to choose",

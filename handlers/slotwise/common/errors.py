@@ -1,10 +1,23 @@
 """The three ways to fail: one request, the engine, or the load."""
 
 import difflib
+import enum
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 
 _LONGEST_MESSAGE = 600
+
+
+class ErrorKind(enum.Enum):
+    """Whose fault a failure is. Each dialect has its own words for these."""
+
+    INVALID = enum.auto()
+    OVERLOADED = enum.auto()
+    OTHER = enum.auto()
+
+
+_KINDS = {400: ErrorKind.INVALID, 429: ErrorKind.OVERLOADED}
 
 
 class RequestError(Exception):
@@ -17,7 +30,31 @@ class RequestError(Exception):
         self.status = status
         self.logged = self.message  # replaced where the message may quote the prompt
         self.param = param
+        self.kind = _KINDS.get(status, ErrorKind.OTHER)
         super().__init__(self.message)
+
+    def __copy__(self) -> "RequestError":
+        """Return an error of the same class with no traceback, for one more request to raise."""
+        copied = type(self).__new__(type(self), self.message)
+        vars(copied).update(vars(self))
+        return copied
+
+    def for_caller(self, spellings: Mapping[str, str]) -> "RequestError":
+        """Return a copy that names its field as the caller did, and has no traceback.
+
+        A traceback would keep the whole request in memory.
+        """
+        message, logged, param = self.message, self.logged, self.param
+        name = re.split(r"[.\[]", param or "")[0]
+        if param and name in spellings:
+            word = re.compile(rf"\b{re.escape(name)}\b")
+            message, logged, param = (
+                word.sub(lambda _: spellings[name], text, count=1)
+                for text in (message, logged, param)
+            )
+        copied = RequestError(message, self.status, param)
+        copied.logged = logged
+        return copied
 
 
 class UnrenderableError(RequestError):

@@ -45,7 +45,7 @@ def _csv(text: str) -> dict[str, Any]:
     return {"inputs": [row[column] for row in rows]}
 
 
-def decode(raw: RawRequest, most_bytes: int) -> Any:
+def decode_body(raw: RawRequest, most_bytes: int) -> Any:
     data, content_type = raw.body, raw.headers.get("content-type", "").lower()
     if len(data) > most_bytes:
         raise RequestError(

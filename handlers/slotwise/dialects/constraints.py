@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from slotwise.admission.fields import Fields
 from slotwise.common import limits
 from slotwise.common.checks import anything, boolean, list_of, mapping, phrase, string, wrong
 from slotwise.common.errors import RequestError, show
+from slotwise.dialects.fields import Fields
 from slotwise.dialects.framing import compact
 from slotwise.protocol.jobs import Constraint
 

@@ -7,8 +7,8 @@ from typing import Any
 import orjson
 
 from slotwise.protocol.dialect import RawRequest
-from slotwise.service.buffer import JSON
 
+JSON = "application/json"
 _NO_CHANCE = -9999.0  # JSON has no minus infinity; this is vLLM's stand-in for it
 # Legal in JSON, but Python's and JavaScript's line splitters would cut a record at them.
 _LINE_BREAKS = [(c.encode(), b"\\u%04x" % ord(c)) for c in "\x85\u2028\u2029"]

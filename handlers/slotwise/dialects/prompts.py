@@ -1,17 +1,46 @@
-"""Reads the prompts of an LMI request or an OpenAI completion."""
+"""Reads the prompts of an LMI request or an OpenAI completion, and how many answers each gets."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from slotwise.admission.fields import Fields
 from slotwise.common import limits
-from slotwise.common.checks import anything, wrong
+from slotwise.common.checks import anything, integer, wrong
 from slotwise.common.errors import RequestError
+from slotwise.dialects.fields import Fields
+from slotwise.dialects.payloads import read_embeds
+from slotwise.protocol.events import Output
+from slotwise.protocol.jobs import Embeds, Prompt, Text, Tokens
+
+COUNT = integer(1, limits.SEQUENCES_PER_PROMPT)
 
 
 class Prompts(NamedTuple):
-    items: list[Any]
+    items: list[Prompt]
     field: str
     listed: bool  # they came as a list, so the answers go back as one
+
+
+class Counts(NamedTuple):
+    n: int | None
+    best_of: int | None
+
+    @property
+    def sequences(self) -> int:
+        return self.best_of or self.n or 1
+
+    @property
+    def field(self) -> str:
+        return "best_of" if self.best_of else "n"
+
+
+def _prompt(name: str, item: Any) -> Prompt:
+    if name == "prompt_embeds":
+        return Embeds(read_embeds(name, item))
+    if isinstance(item, str):
+        return Text(item)
+    if isinstance(item, list):
+        return Tokens(item)
+    raise wrong(name, "a string, a list of token ids, or a list of either", item)
 
 
 def read_prompts(fields: Fields, name: str) -> Prompts:
@@ -30,7 +59,26 @@ def read_prompts(fields: Fields, name: str) -> Prompts:
         )
     if not items or any(item in ("", []) for item in items):
         raise RequestError(f"{name} must not be empty", param=name)
-    for item in items:
-        if embeds is None and not isinstance(item, str | list):
-            raise wrong(name, "a string, a list of token ids, or a list of either", item)
-    return Prompts(items, name, listed)
+    return Prompts([_prompt(name, item) for item in items], name, listed)
+
+
+def read_counts(fields: Fields, streams: bool) -> Counts:
+    n, best_of = fields.take("n", COUNT), fields.take("best_of", COUNT)
+    if n and best_of and best_of < n:
+        raise wrong("best_of", f"at least n ({n})", best_of)
+    if streams and best_of and best_of > (n or 1):
+        raise RequestError(
+            "best_of cannot be streamed: the best is known only at the end", param="best_of"
+        )
+    return Counts(n, best_of)
+
+
+def best_first(outputs: Iterable[Output], keep: int, rank: bool) -> list[list[Output]]:
+    """Group the outputs by prompt, keeping the best `keep` of each."""
+    groups: dict[int, list[Output]] = {}
+    for output in outputs:
+        groups.setdefault(output.prompt.index, []).append(output)
+    if rank:
+        for group in groups.values():
+            group.sort(key=lambda output: -output.mean_logprob)
+    return [group[:keep] for group in groups.values()]

@@ -1,14 +1,101 @@
-"""What hosts and the service know of dialects."""
+"""What hosts and the service know of dialects. `dialects/registry.py` implements it."""
 
+from collections import abc
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from slotwise.common.errors import RequestError
+from slotwise.common.types import Json
+from slotwise.protocol.engine import LogitsHook
+from slotwise.protocol.events import Events, Output
+from slotwise.protocol.jobs import Abort, Envelope, GenerateJob
 
 
 @dataclass(slots=True)
 class RawRequest:
     """A request as a host received it."""
 
-    headers: dict[str, str]  # names in lower case, with custom attributes among them
+    headers: dict[str, str]  # names in lower case
     body: bytes | bytearray
-    route: str | None = None  # chat, completions, generate or generate_stream, if the host knows
+    route: str | None = None  # the path, if it is one of a dialect's own. DJL never gives it
     query: dict[str, str] = field(default_factory=dict)
     host_id: str | None = None  # an id that the host generated and will send back itself
+
+
+class Renderer(Protocol):
+    """Writes one request's reply."""
+
+    content_type: str
+    streams: bool
+    wants_every_token: bool  # `record` is called even if the reply does not stream
+
+    def record(self, output: Output, events: Events) -> bytes:
+        """Render one token's events. `output` already includes them."""
+
+    def end(self, outputs: abc.Sequence[Output]) -> bytes:
+        """Render the whole reply, or what closes the stream."""
+
+    def error(self, error: RequestError) -> bytes:
+        """Render a failure in a stream that has begun."""
+
+
+Parsed = tuple[GenerateJob, Renderer]
+
+
+@dataclass(slots=True)
+class UserCode:
+    """What a model.py contributes, in the forms that the service and the dialects call."""
+
+    rewrite: Callable[[RawRequest, Any], Any] | None = None
+    reads_raw: bool = False  # `rewrite` reads the bytes itself, so they need not be JSON
+    parse: Callable[[RawRequest, Json, bool], Parsed] | None = None  # changes what is rendered
+    logits_hook: LogitsHook | None = None
+    lenient: bool = False  # unknown fields may be meant for a formatter
+
+    def over(self, base: "UserCode") -> "UserCode":
+        """Let an adapter's code replace the model's, for requests and for replies separately."""
+        reader = self if self.rewrite else base
+        return UserCode(
+            reader.rewrite,
+            reader.reads_raw,
+            self.parse or base.parse,
+            self.logits_hook or base.logits_hook,
+            self.lenient or base.lenient,
+        )
+
+
+class RequestReader(Protocol):
+    """Reads one request in stages, because the adapter that it names may bring its own hooks.
+
+    Each stage may change `envelope`, and may run on any thread.
+    """
+
+    envelope: Envelope
+
+    def decode(self) -> Abort | None:
+        """Decode the body. An abort needs no further stage."""
+
+    def choose_adapters(self) -> None: ...
+
+    def rewrite(self, code: UserCode, is_adapter: Callable[[str], bool]) -> None:
+        """Pass the body through user code, which may choose other adapters."""
+
+    def parse(self, code: UserCode | None) -> Parsed:
+        """Make the job, and let go of the body."""
+
+    def reply_headers(self, adapter: str | None, content_type: str | None) -> dict[str, str]: ...
+
+    def error_body(self, error: RequestError) -> bytes:
+        """Render a failure that came before the reply's first byte."""
+
+    def abort_body(self, requests: int, sequences: int) -> bytes: ...
+
+
+class Dialects(Protocol):
+    routes: abc.Sequence[str]
+
+    def open(self, raw: RawRequest) -> RequestReader: ...
+
+    def error_body(self, path: str, error: RequestError) -> bytes:
+        """Render a host's own refusal in the shape that clients of `path` expect."""

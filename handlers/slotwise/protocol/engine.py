@@ -1,10 +1,12 @@
-"""The vocabulary between the core and an engine."""
+"""What the service gives an engine, what it gets back, and what an engine says of itself."""
 
+import copy
+import dataclasses
 from collections import abc
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from slotwise.common.checks import Check
 from slotwise.common.context import RequestContext
@@ -46,33 +48,77 @@ class BaseLayers(Protocol):
         """Return a parameter, such as lm_head.weight, if its values can be read."""
 
 
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How a sequence's tokens are chosen. Each default asks for nothing.
+
+    A value is another only if the engine lists its name in `EngineInfo.options`.
+    """
+
+    temperature: float = 0.0
+    seed: int | None = None
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    no_repeat_ngram_size: int = 0
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop_token_ids: abc.Sequence[int] = ()
+    allowed_token_ids: abc.Sequence[int] = ()
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    bad_words: abc.Sequence[str] = ()
+    bad_word_ids: abc.Sequence[list[int]] = ()  # `bad_words`, tokenised
+    engine_options: Json = field(default_factory=dict)  # those that only this engine has
+
+    def requested(self) -> Json:
+        """Return copies of the options that ask for something, apart from temperature and seed."""
+        options = dict(self.engine_options)
+        for name in SHARED_OPTIONS:
+            value, default = getattr(self, name), getattr(_NO_SAMPLING, name)
+            if value and value != default:
+                options[name] = value
+        return {name: copy.copy(value) for name, value in options.items()}
+
+
+_NO_SAMPLING = Sampling()
+SHARED_OPTIONS = tuple(
+    option.name
+    for option in dataclasses.fields(Sampling)
+    if option.name not in ("temperature", "seed", "bad_word_ids", "engine_options")
+)
+
+
 @dataclass(slots=True)
 class Sequence:
-    """One sequence, with every type and range checked. Only admission builds one."""
+    """One prompt and one answer to it, with every type and range checked by admission."""
 
     key: str
     context: RequestContext
     token_ids: list[int]  # empty when `embeds` is the prompt
     max_tokens: int
-    temperature: float = 0.0
-    seed: int | None = None
+    sampling: Sampling = _NO_SAMPLING
     logprobs: int | None = None  # how many alternatives; 0 scores the sampled token alone
     prompt_logprobs: int | None = None
-    options: Json = field(default_factory=dict)  # only names in EngineInfo.options
-    bad_word_ids: abc.Sequence[list[int]] = ()  # the option bad_words, tokenised
     embeds: Tensor | None = None
     constraint: Constraint | None = None
     adapter: Adapter | None = None
     priority: int = 0
     cache_salt: str | None = None
     trace_headers: dict[str, str] | None = None
-    extra_args: Json | None = None  # additional_information, as the caller sent it
+    extra_args: Json | None = None  # the caller's data for a logits processor
     logits_hook: LogitsHook | None = None
     hints: Json = field(default_factory=dict)  # from the engine's chat renderer, for the engine
 
     @property
     def prompt_length(self) -> int:
         return self.embeds.shape[0] if self.embeds else len(self.token_ids)
+
+
+EngineFinish = Literal["stop", "length", "repetition"]  # "stop" is an end token or a stop token
 
 
 @dataclass(slots=True)
@@ -82,7 +128,7 @@ class Step:
     token_ids: abc.Sequence[int]
     logprobs: abc.Sequence[float | None] | None = None
     top: abc.Sequence[TopLogprobs] | None = None
-    finish: str | None = None  # "stop" for an end or stop token, "length", or an engine's own word
+    finish: EngineFinish | None = None
     # The rest count on the first step that has a token.
     prompt_logprobs: list[RankedLogprobs | None] | None = None
     cached_tokens: int = 0
@@ -93,25 +139,25 @@ class Step:
 Sink = Callable[[Step], bool]
 
 
-class ToolCall(NamedTuple):
+class ParsedCall(NamedTuple):
     id: str | None
     name: str
     arguments: str
 
 
-class Parsed(NamedTuple):
+class ParsedChat(NamedTuple):
     reasoning: str
     content: str
-    calls: abc.Sequence[ToolCall] = ()
+    calls: abc.Sequence[ParsedCall] = ()
 
 
 class ChatParser(Protocol):
     """Splits one sequence into reasoning, content and tool calls."""
 
-    def feed(self, text: str, token_ids: list[int]) -> Parsed:
+    def feed(self, text: str, token_ids: list[int]) -> ParsedChat:
         """Return the reasoning and content that the newest token released. Never a call."""
 
-    def whole(self, text: str, token_ids: list[int]) -> Parsed:
+    def whole(self, text: str, token_ids: list[int]) -> ParsedChat:
         """Read the finished sequence."""
 
 
@@ -145,13 +191,14 @@ class EngineInfo:
     vocab_size: int
     hidden_size: int
     eos_ids: frozenset[int]
-    # What the engine honours. None for a name that the core checks; a check for any other.
+    # What the engine honours. None for a name that admission checks; a check for any other.
     options: Mapping[str, Check | None]
     # For a name that it does not honour: why, and the setting that would change that.
     refusals: Mapping[str, str] = field(default_factory=dict)
     generation_config: Json = field(default_factory=dict)
     model_config: Json = field(default_factory=dict)
     max_logprobs: int = 20
+    batch_size: int | None = None  # the sequences that it runs at once, if not option.max_num_seqs
     adapter_capacity: int | None = None  # set where the engine holds fewer than max_cpu_loras
     limits: EngineLimits = EngineLimits()
     layers: BaseLayers | None = None  # the loaded model's; without them, the checkpoint's are used
@@ -166,7 +213,7 @@ class Engine(Protocol):
     info: EngineInfo
 
     async def generate(self, sequence: Sequence, sink: Sink) -> None:
-        """Give `sink` each step until the sequence ends. Cancelling this aborts the request.
+        """Give `sink` each step until the sequence ends. Cancelling this aborts the sequence.
 
         A call rather than a stream, so that no task has to wake for a token.
         """

@@ -1,47 +1,29 @@
-"""Where a request's rendered bytes wait for the host to carry them."""
+"""Where a request's rendered bytes wait for the host to carry them.
 
+A buffer is open, and then done. It is written on the event loop and read by one host, which may be
+on another thread. They share `chunks` without a lock: the writer only appends on the right, and
+the reader only touches the left.
+
+Invariants:
+
+- `headers` are final once there are bytes or the buffer is done.
+- Every byte has been added by the time `done` is set.
+- `error` is set only for a failure before the first byte. A later one is a record among the bytes.
+"""
+
+from collections import deque
 from collections.abc import Callable
-
-import orjson
 
 from slotwise.common.errors import RequestError
 
-JSON = "application/json"
-
-# Java writes a failure's body itself and escapes these. Every host then sends the same bytes.
-_AS_JAVA = [(char.encode(), b"\\u%04x" % ord(char)) for char in "<>&='"]
-
-
-def error_body(error: RequestError, request_id: str | None = None) -> bytes:
-    body: dict[str, str | int] = {"error": error.message, "code": error.status}
-    if request_id is not None:
-        body["request_id"] = request_id
-    encoded = orjson.dumps(body)
-    for char, escape in _AS_JAVA:
-        encoded = encoded.replace(char, escape)
-    return encoded
-
-
-def nested_error(error: RequestError) -> dict[str, object]:
-    """Describe a failure as OpenAI does."""
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    inner = {"message": error.message, "type": kind, "param": error.param, "code": error.status}
-    return {"error": inner}
-
 
 class ReplyBuffer:
-    """Written on the event loop and read by one host, which may be on another thread.
-
-    `headers` are final once there are bytes or the box is done. `error` is set only for a failure
-    that came before the first byte; a later one is a record among the bytes.
-    """
-
     __slots__ = (
         "_taken",
-        "body_id",
         "chunks",
         "done",
         "error",
+        "error_body",
         "headers",
         "notify",
         "whole",
@@ -51,11 +33,11 @@ class ReplyBuffer:
     def __init__(self, notify: "Callable[[ReplyBuffer], None]") -> None:
         self.notify = notify
         self.headers: dict[str, str] = {}
-        self.chunks: list[bytes] = []
+        self.chunks: deque[bytes | memoryview] = deque()
         self.error: RequestError | None = None
-        self.body_id: str | None = None
+        self.error_body = b""  # for a host that writes it. DJL's Java mostly writes its own
         self.done = False
-        self.whole = True
+        self.whole = True  # the reply is not a stream
         self.written = self._taken = 0
 
     @property
@@ -66,25 +48,33 @@ class ReplyBuffer:
         self.chunks.append(data)
         self.written += len(data)
 
-    def close(self, data: bytes = b"", error: RequestError | None = None) -> None:
+    def close(self, data: bytes = b"") -> None:
         if data:
             self.add(data)
-        self.error = error
         self.done = True
         self.notify(self)
 
+    def refuse(self, error: RequestError, body: bytes = b"") -> None:
+        self.error, self.error_body = error, body
+        self.close()
+
     def take(self, most: int) -> tuple[bytes, bool]:
         """Remove up to `most` bytes, never part of a character, and say if they are the last."""
-        done = self.done  # read first: all bytes are in by the time it is set
-        chunks = self.chunks
-        count = len(chunks)
-        data = chunks[0] if count == 1 else b"".join(chunks[:count])
-        if len(data) > most:
-            while data[most] & 0xC0 == 0x80:
-                most -= 1
-            chunks[:count] = [data[most:]]
-            data, done = data[:most], False
-        else:
-            del chunks[:count]
+        done = self.done  # read before the chunks, which may grow meanwhile
+        chunks, room = self.chunks, most
+        parts: list[bytes | memoryview] = []
+        while chunks:
+            chunk = chunks.popleft()
+            if len(chunk) > room:
+                while room and chunk[room] & 0xC0 == 0x80:  # a continuation byte of UTF-8
+                    room -= 1
+                view = memoryview(chunk)  # so that a long reply is not copied again for each part
+                parts.append(view[:room])
+                chunks.appendleft(view[room:])
+                done = False
+                break
+            parts.append(chunk)
+            room -= len(chunk)
+        data = b"".join(parts)
         self._taken += len(data)
         return data, done

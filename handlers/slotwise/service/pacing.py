@@ -1,4 +1,4 @@
-"""When a host hears of a stream's new bytes."""
+"""Decides when a host is told of a stream's new bytes."""
 
 import asyncio
 import os

@@ -2,11 +2,17 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from slotwise.common.errors import EngineDeadError, describe
 from slotwise.common.logs import log
 from slotwise.protocol.engine import Engine
-from slotwise.text.generation import Progress
+
+
+@dataclass(slots=True)
+class Progress:
+    running: int = 0  # sequences in the engine
+    steps: int = 0  # that it has returned so far
 
 
 class Watchdog:

@@ -8,7 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
 from slotwise.common.errors import LoadError
 
-Mode = Literal["rolling", "async", "dynamic"]
+Mode = Literal["rolling", "async", "dynamic"]  # how DJL carries bytes
+ReplyStyle = Literal["rolling", "tgi", "async", "dynamic"]  # which of LMI's shapes and defaults
 EngineName = Literal["vllm", "trtllm", "torch"]
 
 _DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
@@ -146,7 +147,7 @@ class TorchOptions(BaseModel):
     attn_implementation: Literal["sdpa", "eager"] | None = _about(None, "Passed to transformers.")
     max_model_len: _Tokens = _about(None, "Prompt plus output. Unset, the model's own limit.")
     max_num_batched_tokens: _Tokens = _about(
-        None, "Prompt tokens read between two decoding steps. Unset, 256 on CPU, 2048 on CUDA."
+        None, "Prompt tokens prefilled between two decode steps. Unset, 256 on CPU, 2048 on CUDA."
     )
     max_batch_total_tokens: _Tokens = _about(
         None, "Bound on rows times longest row. Unset, what fits a share of the free memory."
@@ -160,6 +161,15 @@ class Settings(Options):
     engine: EngineName = "torch"
     model_dir: Path = Path()
     engine_args: dict[str, str] = Field(default_factory=dict, repr=False)
+
+    @property
+    def reply_style(self) -> ReplyStyle:
+        """LMI has a handler for each mode, and each has its own reply shapes and defaults."""
+        return "tgi" if self.mode == "rolling" and self.tgi_compat else self.mode
+
+    @property
+    def can_stream(self) -> bool:
+        return self.mode != "dynamic"
 
     @property
     def served_names(self) -> list[str]:

@@ -12,7 +12,7 @@ from slotwise.text.vocabulary import Vocabulary
 
 NO_TEMPLATE = (
     "messages cannot be used: this model has no chat template. "
-    "Set option.chat_template, or send inputs or prompt"
+    "Set option.chat_template, or send a plain prompt"
 )
 
 
@@ -49,7 +49,10 @@ class TemplateRenderer:
             variables.setdefault("enable_thinking", chat.reasoning_effort != "none")
         try:
             text = self._tokenizer.apply_chat_template(
-                [_for_template(message, self._as_parts) for message in chat.messages],
+                [
+                    _for_template(message.for_template(), self._as_parts)
+                    for message in chat.messages
+                ],
                 chat_template=template,
                 documents=chat.documents,
                 add_generation_prompt=chat.add_generation_prompt,

@@ -1,13 +1,13 @@
-"""Turns a folder's model.py into the UserCode that the core calls."""
+"""Turns a folder's model.py into the UserCode that the service calls."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 from slotwise.common.errors import LoadError
 from slotwise.common.logs import log
-from slotwise.dialects.router import Router
+from slotwise.dialects.registry import DialectRegistry
+from slotwise.protocol.dialect import UserCode
 from slotwise.protocol.engine import EngineInfo
-from slotwise.protocol.usercode import UserCode
 from slotwise.settings.model import Settings
 from slotwise.usercode import djl_classes, rolling, wrappers
 from slotwise.usercode.discovery import Function, discover_for_adapter, first_annotation
@@ -21,10 +21,10 @@ class CodeLoader:
         self,
         settings: Settings,
         info: EngineInfo,
-        router: Router,
+        dialects: DialectRegistry,
         adapter_names: Callable[[], list[str]],
     ) -> None:
-        self._settings, self._info, self._router = settings, info, router
+        self._settings, self._info, self._dialects = settings, info, dialects
         self._adapter_names = adapter_names
 
     def __call__(self, folder: Path) -> UserCode | None:
@@ -46,7 +46,7 @@ class CodeLoader:
     def build(self, found: dict[str, Function]) -> UserCode | None:
         if not found:
             return None
-        settings, info, router = self._settings, self._info, self._router
+        settings, info, dialects = self._settings, self._info, self._dialects
         # LMI drops unknown fields, and formatters have come to carry their own in them.
         code = UserCode(lenient="input_formatter" in found or "output_formatter" in found)
         if function := found.get("on_request"):
@@ -59,14 +59,14 @@ class CodeLoader:
                 else wrappers.rewriter(function, tokenizer=info.tokenizer)
             )
         if function := found.get("on_reply"):
-            code.parse = wrappers.with_reply_hook(router, function)
+            code.parse = wrappers.with_reply_hook(dialects, function)
         if function := found.get("output_formatter"):
             if settings.mode == "dynamic":
                 log.warning("model.py's output formatter has no effect in dynamic mode, as in LMI")
             elif self._is_rolling_form(function):
-                code.parse = rolling.with_formatter(router, function, settings, info)
+                code.parse = rolling.with_formatter(dialects, function, settings, info)
             else:
-                code.parse = wrappers.with_async_formatter(router, function, info)
+                code.parse = wrappers.with_async_formatter(dialects, function, info)
         if function := found.get("logits_processor"):
             if "logits_processor" not in info.options:
                 raise LoadError(

@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from slotwise.admission.call import Call, Reply
 from slotwise.common.context import current_request
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
-from slotwise.dialects.lmi import LmiReply, best_first
-from slotwise.dialects.router import Router
-from slotwise.protocol.dialect import RawRequest
+from slotwise.dialects.lmi.reply import LmiRenderer, finish_reason
+from slotwise.dialects.prompts import best_first
+from slotwise.dialects.registry import DialectRegistry
+from slotwise.protocol.dialect import Parsed, RawRequest, Renderer
 from slotwise.protocol.engine import EngineInfo
+from slotwise.protocol.events import Events, Output, Token
 from slotwise.settings.model import Settings
-from slotwise.text.generation import Generation
 from slotwise.usercode import djl_classes
 from slotwise.usercode.discovery import Function
 from slotwise.usercode.guard import guarded
@@ -66,75 +66,79 @@ def rewriter(
     return rewrite
 
 
-class _FormattedReply:
+class _FormattingRenderer:
     """Keeps a TextGenerationOutput as DJL's own handler does, and asks the formatter for text."""
 
-    def __init__(self, inner: Reply, formatter: Function, request: Any) -> None:
+    wants_every_token = True
+
+    def __init__(self, inner: Renderer, formatter: Function, request: Any) -> None:
         self._inner, self._formatter = inner, formatter
         self.content_type, self.streams = inner.content_type, inner.streams
-        self._output = djl_classes.request_io().TextGenerationOutput(request.request_id, request)
-        self._said: list[bytes] = []
+        self._state = djl_classes.request_io().TextGenerationOutput(request.request_id, request)
+        self._parts: list[bytes] = []
+        # With several sequences the formatter is asked once, when the best is known.
+        self._several = None
+        if isinstance(inner, LmiRenderer) and inner.wanted.indexed:
+            self._several = inner.wanted
 
-    def _add(self, one: Generation, at: int) -> None:
-        io, output, piece = djl_classes.request_io(), self._output, one.vocabulary.piece
-        if not output.prompt_tokens_details:
-            output.input.input_text = one.prompt_text
-            output.prompt_tokens_details = [
-                io.Token(token, piece(token), score) for token, score, _ in one.scored_prompt()
+    def _add(self, output: Output, token: Token) -> None:
+        classes, state, piece = djl_classes.request_io(), self._state, output.vocabulary.piece
+        if not state.prompt_tokens_details:
+            state.input.input_text = output.prompt_text
+            state.prompt_tokens_details = [
+                classes.Token(token_id, piece(token_id), logprob)
+                for token_id, logprob, _ in output.scored_prompt()
             ]
-        token = io.Token(one.token, one.piece, one.logprob)
-        output.set_next_token(token, at, bool(one.finish), one.finish)
-        sequence = output.sequences[at]
-        sequence.cumulative_log_prob += one.logprob or 0.0
-        if one.tops:
-            sequence.set_next_top_tokens([io.Token(t, piece(t), s) for t, s in one.tops[-1]])
+        newest = classes.Token(token.id, token.text, token.logprob)
+        state.set_next_token(newest, output.index, bool(output.finished), finish_reason(output))
+        sequence = state.sequences[output.index]
+        sequence.cumulative_log_prob += token.logprob or 0.0
+        if output.tops:
+            top = [classes.Token(other, piece(other), score) for other, score in output.tops[-1]]
+            sequence.set_next_top_tokens(top)
 
-    def _ask(self) -> bytes:
-        text = self._formatter(self._output)
+    def _format(self) -> bytes:
+        text = self._formatter(self._state)
         if not isinstance(text, str | None):
             kind = type(text).__name__
             raise RequestError(f"model.py's output formatter must return a str, not {kind}", 500)
         return (text or "").encode()
 
-    def _is_several(self) -> bool:
-        return isinstance(self._inner, LmiReply) and self._inner.wanted.indexed
-
-    def token(self, one: Generation) -> bytes:
-        self._add(one, one.index)
-        if self._is_several():
-            return b""  # which sequence is best is known only at the end
-        self._output.finished = bool(one.finish)
-        if self._inner.streams:
-            return self._ask()
-        self._said.append(self._ask())
+    def record(self, output: Output, events: Events) -> bytes:
+        assert type(events[0]) is Token
+        self._add(output, events[0])
+        if self._several:
+            return b""
+        self._state.finished = bool(output.finished)
+        if self.streams:
+            return self._format()
+        self._parts.append(self._format())
         return b""
 
-    def end(self, generations: Sequence[Generation]) -> bytes:
-        if not self._is_several():
-            return b"".join(self._said)
-        assert isinstance(self._inner, LmiReply)
-        wanted, output = self._inner.wanted, self._output
-        best, *others = best_first(generations, wanted.keep, wanted.rank)[0]
-        output.best_sequence_index = best.index
-        output.other_sequences_indices = [one.index for one in others]
-        output.finished = True
-        return self._ask()
+    def end(self, outputs: Sequence[Output]) -> bytes:
+        if not self._several:
+            return b"".join(self._parts)
+        best, *others = best_first(outputs, self._several.keep, self._several.rank)[0]
+        self._state.best_sequence_index = best.index
+        self._state.other_sequences_indices = [other.index for other in others]
+        self._state.finished = True
+        return self._format()
 
     def error(self, error: RequestError) -> bytes:
         return self._inner.error(error)
 
 
 def with_formatter(
-    router: Router, function: Function, settings: Settings, info: EngineInfo
+    dialects: DialectRegistry, function: Function, settings: Settings, info: EngineInfo
 ) -> Parse:
     formatter = guarded(function, 500)
 
-    def parse(raw: RawRequest, body: Json, model: str) -> Call:
+    def parse(raw: RawRequest, body: Json, lenient: bool) -> Parsed:
         nested = body.get("parameters")
         parameters = copy.deepcopy(nested) if isinstance(nested, dict) else {}
-        call = router.parse(raw, body, model)
-        several = call.sequences > 1 and not isinstance(call.reply, LmiReply)
-        if len(call.prompts) > 1 or several:
+        job, renderer = dialects.parse(raw, body, lenient)
+        several = job.sequences_per_prompt > 1 and not isinstance(renderer, LmiRenderer)
+        if len(job.prompts) > 1 or several:
             raise RequestError(
                 "model.py's output formatter takes one prompt, and n only with inputs", param="n"
             )
@@ -142,12 +146,11 @@ def with_formatter(
         request = djl_classes.request_io().TextInput(
             request_id=context.id,
             client_request_id=context.id,
-            parameters={**parameters, "stream": call.reply.streams},
+            parameters={**parameters, "stream": renderer.streams},
             tgi_compat=settings.tgi_compat,
             tokenizer=info.tokenizer,
         )
-        call.logprobs, call.every_token = call.logprobs or 0, True
-        call.reply = _FormattedReply(call.reply, formatter, request)
-        return call
+        job.logprobs = job.logprobs or 0
+        return job, _FormattingRenderer(renderer, formatter, request)
 
     return parse

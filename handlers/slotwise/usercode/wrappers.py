@@ -1,23 +1,24 @@
 """Applies Slotwise's hooks and LMI's async formatters. Neither needs djl_python."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import orjson
 
-from slotwise.admission.call import Call
-from slotwise.admission.fields import Fields
 from slotwise.common.checks import anything, boolean
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
+from slotwise.dialects.fields import Fields
 from slotwise.dialects.framing import Framing, spaced
-from slotwise.dialects.router import Router, schema_of
-from slotwise.protocol.dialect import RawRequest
+from slotwise.dialects.lmi.dialect import LmiDialect
+from slotwise.dialects.registry import DialectRegistry
+from slotwise.protocol.dialect import Parsed, RawRequest
 from slotwise.protocol.engine import EngineInfo
 from slotwise.usercode.discovery import Function
 from slotwise.usercode.guard import guarded
 
-Parse = Callable[[RawRequest, Json, str], Call]
+Parse = Callable[[RawRequest, Json, bool], Parsed]
 
 
 def rewriter(function: Function, **offered: Any) -> Callable[[RawRequest, Any], Any]:
@@ -50,7 +51,7 @@ def _encode(value: Any) -> bytes:
         raise RequestError(f"model.py returned a reply that is not JSON: {error}", 500) from None
 
 
-def with_reply_hook(router: Router, function: Function) -> Parse:
+def with_reply_hook(dialects: DialectRegistry, function: Function) -> Parse:
     hook = guarded(function, 500)
 
     class Hooked(Framing):
@@ -64,7 +65,7 @@ def with_reply_hook(router: Router, function: Function) -> Parse:
                 raise RequestError("model.py's on_reply hook returned None for a whole reply", 500)
             return super().whole(_encode(changed))
 
-    return lambda raw, body, model: router.parse(raw, body, model, Hooked)
+    return functools.partial(dialects.parse, frame=Hooked)
 
 
 class _Response(dict[str, Any]):
@@ -113,7 +114,7 @@ def _as_completion(body: Json) -> Json:
     return restated
 
 
-def with_async_formatter(router: Router, function: Function, info: EngineInfo) -> Parse:
+def with_async_formatter(dialects: DialectRegistry, function: Function, info: EngineInfo) -> Parse:
     """The formatter gets vLLM's response, or each raw SSE chunk, and its result is final."""
     formatter = guarded(function, 500)
     as_object = info.response_object or _response
@@ -141,9 +142,9 @@ def with_async_formatter(router: Router, function: Function, info: EngineInfo) -
         def whole(self, data: bytes) -> bytes:
             return final(formatter(as_object(orjson.loads(data))))
 
-    def parse(raw: RawRequest, body: Json, model: str) -> Call:
-        if schema_of(raw, body) == "inputs" and not raw.route:
+    def parse(raw: RawRequest, body: Json, lenient: bool) -> Parsed:
+        if type(dialects.dialect_for(raw, body)) is LmiDialect:
             body = _as_completion(body)
-        return router.parse(raw, body, model, Formatted)
+        return dialects.parse(raw, body, lenient, Formatted)
 
     return parse

@@ -1,173 +1,162 @@
 """OpenAI's chat completions."""
 
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import abc
 
-from slotwise.admission.call import Call
-from slotwise.admission.fields import Fields
 from slotwise.common.checks import boolean, integer
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
-from slotwise.dialects.constraints import read_constraint
+from slotwise.dialects.base import WireRequest
 from slotwise.dialects.framing import compact, finite
-from slotwise.dialects.lmi import COUNT
-from slotwise.dialects.openai.completions import read_prompt_logprobs
-from slotwise.dialects.openai.messages import read_chat
-from slotwise.dialects.openai.reply import Common, OpenAiReply
-from slotwise.protocol.engine import Parsed
-from slotwise.protocol.jobs import Conversation
-from slotwise.text.generation import Generation
+from slotwise.dialects.openai.messages import read_conversation
+from slotwise.dialects.openai.shared import OpenAiDialect, OpenAiRenderer, ReplyOptions, position_of
+from slotwise.dialects.prompts import COUNT
+from slotwise.protocol.dialect import Parsed
+from slotwise.protocol.events import Events, Output, ReasoningDelta, TextDelta, Token, ToolCall
+from slotwise.protocol.jobs import GenerateJob, Message
 
 # While a tool call is held back, an empty delta this often keeps read timeouts from firing.
 _KEEP_ALIVE_TOKENS = 16
 
 
-@dataclass(slots=True)
-class _Channel:
-    """Reasoning or content as streamed so far, less trailing blanks that the whole may not have."""
-
-    sent: str = ""
-    blanks: str = ""
-
-    def add(self, text: str) -> str:
-        text = self.blanks + text
-        released = text.rstrip()
-        self.blanks = text[len(released) :]
-        self.sent += released
-        return released
-
-    def rest_of(self, whole: str) -> str:
-        if not self.sent:
-            return whole
-        sent, whole = self.sent.lstrip(), whole.lstrip()
-        return whole[len(sent) :] if whole.startswith(sent) else ""
+def _call(call: ToolCall) -> Json:
+    return {
+        "id": call.id or f"call_{uuid.uuid4().hex[:24]}",
+        "type": "function",
+        "function": {"name": call.name, "arguments": call.arguments},
+    }
 
 
-class ChatReply(OpenAiReply):
-    """A tool call is always read from the finished text, so streaming cannot change it."""
-
+class ChatRenderer(OpenAiRenderer):
     def __init__(
-        self, common: Common, chat: Conversation, logprobs: bool, echo: bool, reasoning_key: str
+        self,
+        options: ReplyOptions,
+        logprobs: bool,
+        echoed: str,
+        reasoning_key: str | None,  # None leaves the reasoning out
+        names_its_tool: bool,
     ) -> None:
-        super().__init__(common, "chatcmpl", "chat.completion", "chat.completion.chunk")
-        self._logprobs, self._reasoning_key = logprobs, reasoning_key
-        self._show_reasoning = chat.include_reasoning
-        self._most_calls = None if chat.parallel_tool_calls else 1
-        self._named_tool = isinstance(chat.tool_choice, dict)
-        self._echo = ""
-        if echo and (last := chat.messages[-1])["role"] == "assistant":
-            content = last["content"] or ""
-            self._echo = (
-                content if isinstance(content, str) else "".join(p["text"] for p in content)
-            )
-        self._plain = None if logprobs else self._template(b'{"index":%d,"delta":{"content":%b}')
-        self._channels: dict[int, tuple[_Channel, _Channel]] = {}
+        super().__init__(options, "chatcmpl", "chat.completion", "chat.completion.chunk")
+        self._has_logprobs, self._echoed = logprobs, echoed
+        self._reasoning_key, self._names_its_tool = reasoning_key, names_its_tool
+        choice = b'{"index":%d,"delta":{"content":%b}'
+        self._template = None if logprobs else self._make_template(choice)
+        self._opened: set[int] = set()
 
-    def _scores(self, one: Generation, start: int) -> Json | None:
-        if not self._logprobs:
+    def _logprobs(self, output: Output, start: int) -> Json | None:
+        if not self._has_logprobs:
             return None
 
         def scored(token: int, logprob: float | None) -> Json:
             return {
-                "token": self._shown(one, token),
+                "token": self._shown(output, token),
                 "logprob": finite(logprob),
-                "bytes": list(one.vocabulary.piece(token).encode()),
+                "bytes": list(output.vocabulary.piece(token).encode()),
             }
 
-        content = [
-            {
-                **scored(one.ids[at], one.logprobs[at]),
-                "top_logprobs": [
-                    scored(*alternative) for alternative in (one.tops[at] if one.tops else ())
-                ],
-            }
-            for at in range(start, len(one.ids))
-        ]
+        content = []
+        for at in range(start, len(output.ids)):
+            top = [scored(*other) for other in output.tops[at]] if output.tops else []
+            content.append({**scored(output.ids[at], output.logprobs[at]), "top_logprobs": top})
         return {"content": content}
 
-    def _message(self, parsed: Parsed) -> Json:
-        message: Json = {"content": parsed.content} if parsed.content else {}
-        if parsed.reasoning and self._show_reasoning:
-            message[self._reasoning_key] = parsed.reasoning
-        if parsed.calls:
-            message["tool_calls"] = [
-                {
-                    **({"index": index} if self.streams else {}),
-                    "id": call.id or f"call_{uuid.uuid4().hex[:24]}",
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                }
-                for index, call in enumerate(parsed.calls[: self._most_calls])
-            ]
+    def _closing(self, output: Output, start: int) -> Json:
+        # OpenAI reports a call to a tool that the request named as a plain stop.
+        return self._ending(output, start, bool(output.tool_calls) and not self._names_its_tool)
+
+    def _delta(self, output: Output, events: Events) -> Json:
+        delta: Json = {}
+        for event in events:
+            if type(event) is TextDelta:
+                delta["content"] = event.text
+        for event in events:
+            if type(event) is ReasoningDelta and self._reasoning_key:
+                delta[self._reasoning_key] = event.text
+        if output.finished and output.tool_calls:
+            calls = enumerate(output.tool_calls)
+            delta["tool_calls"] = [{"index": index, **_call(call)} for index, call in calls]
+        return delta
+
+    def record(self, output: Output, events: Events) -> bytes:
+        opening = b""
+        if output.index not in self._opened:
+            self._opened.add(output.index)
+            role = {"role": "assistant", "content": self._echoed}
+            choice = {"delta": role, "logprobs": None, "finish_reason": None}
+            opening = self._chunk(output, choice, first=True)
+        elif self._template and len(events) == 2 and type(events[1]) is TextDelta:
+            return self._frame(self._template % (output.index, compact(events[1].text)))
+        delta = self._delta(output, events)
+        has_news = delta or output.finished or self._has_logprobs or self._options.token_ids
+        if not has_news and len(output.ids) % _KEEP_ALIVE_TOKENS:
+            return opening
+        assert type(events[0]) is Token
+        start = position_of(events[0], output)
+        choice = {"delta": delta, "logprobs": self._logprobs(output, start)}
+        return opening + self._chunk(output, {**choice, **self._closing(output, start)})
+
+    def _message(self, output: Output) -> Json:
+        content, reasoning = self._echoed + output.text, output.reasoning
+        message: Json = {"role": "assistant", "content": content}
+        if not content and (output.tool_calls or reasoning):
+            message["content"] = None
+        if reasoning and self._reasoning_key:
+            message[self._reasoning_key] = reasoning
+        if output.tool_calls:
+            message["tool_calls"] = list(map(_call, output.tool_calls))
         return message
 
-    def _delta(self, one: Generation) -> Json:
-        if one.parser is None:
-            return {"content": one.piece}
-        reasoning, content = self._channels[one.index]
-        if one.finish:
-            whole = one.parser.whole(one.text, one.ids)
-            rest = Parsed(reasoning.rest_of(whole.reasoning), content.rest_of(whole.content))
-            return self._message(rest._replace(calls=whole.calls))
-        new = one.parser.feed(one.piece, [one.token])
-        return self._message(Parsed(reasoning.add(new.reasoning), content.add(new.content)))
-
-    def _closing(self, one: Generation, message: Json) -> Json:
-        # OpenAI reports a call to a tool that the request named as a plain stop.
-        return self._ending(one, called="tool_calls" in message and not self._named_tool)
-
-    def token(self, one: Generation) -> bytes:
-        opening = b""
-        if one.index not in self._channels:
-            self._channels[one.index] = _Channel(), _Channel()
-            role = {"role": "assistant", "content": self._echo}
-            opening = self._chunk(
-                one, {"delta": role, "logprobs": None, "finish_reason": None}, first=True
-            )
-        elif self._plain and not one.finish and one.parser is None:
-            return self._record(self._plain % (one.index, compact(one.piece)))
-        delta = self._delta(one)
-        silent = not (delta or one.finish or self._logprobs or self._common.token_ids)
-        if silent and len(one.ids) % _KEEP_ALIVE_TOKENS:
-            return opening
-        scores = self._scores(one, len(one.ids) - (one.token >= 0))
-        choice = {"delta": delta, "logprobs": scores, **self._closing(one, delta)}
-        return opening + self._chunk(one, choice)
-
-    def _whole(self, generations: Sequence[Generation]) -> Json:
-        choices = []
-        for one in generations:
-            parsed = one.parser.whole(one.text, one.ids) if one.parser else Parsed("", one.text)
-            message = {
-                "role": "assistant",
-                "content": None if parsed.calls or parsed.reasoning else "",
-                **self._message(parsed._replace(content=self._echo + parsed.content)),
+    def _whole(self, outputs: abc.Sequence[Output]) -> Json:
+        choices = [
+            {
+                "index": output.index,
+                "message": self._message(output),
+                "logprobs": self._logprobs(output, 0),
+                **self._closing(output, 0),
             }
-            choice = {"index": one.index, "message": message, "logprobs": self._scores(one, 0)}
-            choices.append({**choice, **self._closing(one, message)})
-        return {"choices": choices, **self._about_prompt(generations[0])}
+            for output in outputs
+        ]
+        return {"choices": choices, **self._about_prompt(outputs[0])}
 
 
-def parse(fields: Fields, common: Common, max_logprobs: int, reasoning_key: str) -> Call:
-    chat = read_chat(fields)
-    chat.streams = common.framing.streams
-    logprobs = fields.take("logprobs", boolean, False)
-    top = fields.take("top_logprobs", integer(0, max_logprobs), 0)
-    if top and not logprobs:
-        raise RequestError("top_logprobs needs logprobs: true", param="top_logprobs")
-    echo = fields.take("echo", boolean, False)
-    return Call(
-        fields,
-        ChatReply(common, chat, logprobs, echo, reasoning_key),
-        [],
-        "messages",
-        max_tokens=None,
-        samples=True,
-        use_generation_config=True,
-        sequences=fields.take("n", COUNT, 1),
-        logprobs=top if logprobs else None,
-        prompt_logprobs=read_prompt_logprobs(fields, common, max_logprobs),
-        chat=chat,
-        constraint=read_constraint(fields),
-    )
+def _text_to_continue(message: Message) -> str:
+    if message.role != "assistant" or message.content is None:
+        return ""
+    if isinstance(message.content, str):
+        return message.content
+    return "".join(part.text for part in message.content)
+
+
+class ChatDialect(OpenAiDialect):
+    routes = ("/v1/chat/completions",)
+
+    def claims(self, body: Json) -> bool:
+        return body.get("messages") is not None
+
+    def parse(self, request: WireRequest) -> Parsed:
+        fields = request.fields
+        options = self.read_reply_options(request, self.configured_format(for_chats=True))
+        chat = read_conversation(fields)
+        chat.streams = options.framing.streams
+        logprobs = fields.take("logprobs", boolean, False)
+        top = fields.take("top_logprobs", integer(0, self.info.max_logprobs), 0)
+        if top and not logprobs:
+            raise RequestError("top_logprobs needs logprobs: true", param="top_logprobs")
+        echoed = _text_to_continue(chat.messages[-1]) if fields.take("echo", boolean) else ""
+        reasoning_key = None
+        if fields.take("include_reasoning", boolean, True):
+            is_rolling = self.settings.reply_style in ("rolling", "tgi")
+            reasoning_key = "reasoning_content" if is_rolling else "reasoning"
+        job = GenerateJob(
+            [chat],
+            sequences_per_prompt=fields.take("n", COUNT, 1),
+            logprobs=top if logprobs else None,
+            prompt_logprobs=options.prompt_logprobs,
+            spellings={
+                "prompt": "messages",
+                "sequences_per_prompt": "n",
+                "logprobs": "top_logprobs",
+            },
+        )
+        names_its_tool = isinstance(chat.tool_choice, dict)
+        return job, ChatRenderer(options, logprobs, echoed, reasoning_key, names_its_tool)

@@ -1,125 +1,134 @@
 """OpenAI's completions."""
 
-from collections.abc import Sequence
+import itertools
+from collections import abc
+from typing import NamedTuple
 
-from slotwise.admission.call import Call
-from slotwise.admission.fields import Fields
 from slotwise.common.checks import boolean, integer, string
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
-from slotwise.dialects.constraints import read_constraint
+from slotwise.dialects.base import WireRequest
 from slotwise.dialects.framing import compact, finite
-from slotwise.dialects.lmi import best_first, read_counts
-from slotwise.dialects.openai.reply import Common, OpenAiReply
-from slotwise.dialects.prompts import read_prompts
+from slotwise.dialects.openai.shared import OpenAiDialect, OpenAiRenderer, ReplyOptions, position_of
+from slotwise.dialects.prompts import best_first, read_counts, read_prompts
+from slotwise.protocol.dialect import Parsed
 from slotwise.protocol.engine import TopLogprobs
-from slotwise.text.generation import Generation
-
-_Scored = tuple[
-    int, str, float | None, TopLogprobs | None
-]  # id, its text in the reply, score, rivals
+from slotwise.protocol.events import Events, Output, Token
+from slotwise.protocol.jobs import Defaults, GenerateJob
 
 
-class CompletionReply(OpenAiReply):
-    def __init__(self, common: Common, echo: bool, logprobs: bool, keep: int, rank: bool) -> None:
-        super().__init__(common, "cmpl", "text_completion", "text_completion")
-        self._echo, self._logprobs, self._keep, self._rank = echo, logprobs, keep, rank
-        self._plain = None if logprobs or echo else self._template(b'{"index":%d,"text":%b')
+class _Scored(NamedTuple):
+    token: int
+    text: str  # as it stands in the reply
+    logprob: float | None
+    alternatives: TopLogprobs | None
+
+
+def _scored_prompt(output: Output) -> list[_Scored]:
+    scored = []
+    for token, logprob, ranked in output.scored_prompt():
+        alternatives = [(other, at[0]) for other, at in ranked.items()] if ranked else None
+        scored.append(_Scored(token, output.vocabulary.piece(token), logprob, alternatives))
+    return scored
+
+
+class CompletionRenderer(OpenAiRenderer):
+    def __init__(
+        self, options: ReplyOptions, echo: bool, logprobs: bool, keep: int, rank: bool
+    ) -> None:
+        super().__init__(options, "cmpl", "text_completion", "text_completion")
+        self._echo, self._has_logprobs, self._keep, self._rank = echo, logprobs, keep, rank
+        self._template = None if logprobs or echo else self._make_template(b'{"index":%d,"text":%b')
         self._offsets: dict[int, int] = {}
 
-    def _scored_prompt(self, one: Generation) -> list[_Scored]:
-        scored: list[_Scored] = []
-        for token, score, ranked in one.scored_prompt():
-            alternatives = (
-                [(alternative, logprob) for alternative, (logprob, _) in ranked.items()]
-                if ranked
-                else None
-            )
-            scored.append((token, one.vocabulary.piece(token), score, alternatives))
-        return scored
-
-    def _scores(self, one: Generation, start: int, with_prompt: bool) -> Json | None:
-        if not self._logprobs:
+    def _logprobs(self, output: Output, start: int, with_prompt: bool) -> Json | None:
+        if not self._has_logprobs:
             return None
-        scored = self._scored_prompt(one) if with_prompt else []
-        for at in range(start, len(one.ids)):
-            token, score = one.ids[at], one.logprobs[at]
-            alternatives = [*(one.tops[at] if one.tops else ()), (token, score or 0.0)]
-            scored.append((token, one.pieces[at], score, alternatives))
-        offsets = [self._offsets.get(one.index, 0)]
-        for _, text, _, _ in scored:
-            offsets.append(offsets[-1] + len(text))
-        self._offsets[one.index] = offsets.pop()
+        scored = _scored_prompt(output) if with_prompt else []
+        for at in range(start, len(output.ids)):
+            token, logprob = output.ids[at], output.logprobs[at]
+            alternatives = [*(output.tops[at] if output.tops else ()), (token, logprob or 0.0)]
+            scored.append(_Scored(token, output.pieces[at], logprob, alternatives))
+        offsets = [self._offsets.get(output.index, 0)]
+        for each in scored:
+            offsets.append(offsets[-1] + len(each.text))
+        self._offsets[output.index] = offsets.pop()
         return {
             "text_offset": offsets,
-            "token_logprobs": [finite(score) for _, _, score, _ in scored],
-            "tokens": [self._shown(one, token) for token, *_ in scored],
-            "top_logprobs": [
-                top and {self._shown(one, token): finite(score) for token, score in top}
-                for *_, top in scored
-            ],
+            "token_logprobs": [finite(each.logprob) for each in scored],
+            "tokens": [self._shown(output, each.token) for each in scored],
+            "top_logprobs": [self._by_text(output, each.alternatives) for each in scored],
         }
 
-    def token(self, one: Generation) -> bytes:
-        if self._plain and not one.finish:
-            return self._record(self._plain % (one.index, compact(one.piece)))
-        start = len(one.ids) - (one.token >= 0)
+    def _by_text(self, output: Output, alternatives: TopLogprobs | None) -> Json | None:
+        if alternatives is None:
+            return None
+        return {self._shown(output, token): finite(logprob) for token, logprob in alternatives}
+
+    def record(self, output: Output, events: Events) -> bytes:
+        token = events[0]
+        assert type(token) is Token
+        if self._template and not output.finished:
+            return self._frame(self._template % (output.index, compact(token.text)))
+        start = position_of(token, output)
         echo = self._echo and start == 0
         choice = {
-            "text": one.prompt_text + one.piece if echo else one.piece,
-            "logprobs": self._scores(one, start, echo),
-            **self._ending(one),
+            "text": output.prompt_text + token.text if echo else token.text,
+            "logprobs": self._logprobs(output, start, echo),
+            **self._ending(output, start),
         }
-        if start == 0 and self._common.token_ids:
-            choice["prompt_token_ids"] = one.sequence.token_ids
-        return self._chunk(one, choice)
+        if start == 0 and self._options.token_ids:
+            choice["prompt_token_ids"] = output.prompt.token_ids
+        return self._chunk(output, choice)
 
-    def _whole(self, generations: Sequence[Generation]) -> Json:
-        kept = [one for group in best_first(generations, self._keep, self._rank) for one in group]
+    def _whole(self, outputs: abc.Sequence[Output]) -> Json:
+        kept = itertools.chain(*best_first(outputs, self._keep, self._rank))
         choices = [
             {
                 "index": index,
-                "text": one.prompt_text + one.text if self._echo else one.text,
-                "logprobs": self._scores(one, 0, self._echo),
-                **self._ending(one),
-                **self._about_prompt(one),
+                "text": output.prompt_text + output.text if self._echo else output.text,
+                "logprobs": self._logprobs(output, 0, self._echo),
+                **self._ending(output, 0),
+                **self._about_prompt(output),
             }
-            for index, one in enumerate(kept)
+            for index, output in enumerate(kept)
         ]
         return {"choices": choices}
 
 
-def read_prompt_logprobs(fields: Fields, common: Common, max_logprobs: int) -> int | None:
-    count: int | None = fields.take("prompt_logprobs", integer(0, max_logprobs))
-    if count is not None and common.framing.streams:
-        raise RequestError("prompt_logprobs cannot be streamed", param="prompt_logprobs")
-    return count
+class CompletionDialect(OpenAiDialect):
+    routes = ("/v1/completions",)
 
+    def claims(self, body: Json) -> bool:
+        if body.get("prompt") is not None:
+            return True
+        return "prompt" in body and "prompt_embeds" in body and body.get("inputs") is None
 
-def parse(fields: Fields, common: Common, max_logprobs: int) -> Call:
-    prompts = read_prompts(fields, "prompt")
-    if fields.take("suffix", string):
-        raise RequestError(
-            "suffix is refused: filling in the middle is not supported", param="suffix"
+    def _count_or_flag(self, name: str, value: object) -> int | None:
+        if isinstance(value, bool):
+            return 1 if value else None
+        return int(integer(0, self.info.max_logprobs)(name, value))
+
+    def parse(self, request: WireRequest) -> Parsed:
+        fields, options = request.fields, self.read_reply_options(request, forced=None)
+        prompts = read_prompts(fields, "prompt")
+        if fields.take("suffix", string):
+            message = "suffix is refused: filling in the middle is not supported"
+            raise RequestError(message, param="suffix")
+        counts = read_counts(fields, options.framing.streams)
+        logprobs = fields.take("logprobs", self._count_or_flag)
+        echo = fields.take("echo", boolean, False)
+        keep = counts.n or 1
+        rank = counts.sequences > keep
+        job = GenerateJob(
+            prompts.items,
+            Defaults(max_tokens=16),
+            sequences_per_prompt=counts.sequences,
+            logprobs=0 if rank and logprobs is None else logprobs,
+            prompt_logprobs=options.prompt_logprobs,
+            spellings={"prompt": prompts.field, "sequences_per_prompt": counts.field},
         )
-    n, best_of = read_counts(fields, common.framing.streams)
-    alternatives = integer(0, max_logprobs)
-    logprobs = fields.take(
-        "logprobs", lambda k, v: (1 if v else None) if isinstance(v, bool) else alternatives(k, v)
-    )
-    echo = fields.take("echo", boolean, False)
-    prompt_logprobs = read_prompt_logprobs(fields, common, max_logprobs)
-    rank = (best_of or 1) > (n or 1)
-    return Call(
-        fields,
-        CompletionReply(common, echo, logprobs is not None, n or 1, rank),
-        prompts.items,
-        prompts.field,
-        max_tokens=16,
-        samples=True,
-        use_generation_config=True,
-        sequences=best_of or n or 1,
-        logprobs=0 if rank and logprobs is None else logprobs,
-        prompt_logprobs=logprobs if echo and prompt_logprobs is None else prompt_logprobs,
-        constraint=read_constraint(fields),
-    )
+        if echo and logprobs is not None and options.prompt_logprobs is None:
+            job.prompt_logprobs = logprobs
+            job.spellings["prompt_logprobs"] = "echo"
+        return job, CompletionRenderer(options, echo, logprobs is not None, keep, rank)

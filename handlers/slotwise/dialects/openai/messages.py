@@ -1,56 +1,110 @@
-"""Checks a chat's messages and tools."""
+"""Reads a chat's messages and tools."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from slotwise.admission.fields import Fields
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictStr, Tag, ValidationError
+
 from slotwise.common import limits
-from slotwise.common.checks import anything, boolean, list_of, mapping, short_string, string, wrong
+from slotwise.common.checks import anything, boolean, list_of, mapping, short_string, wrong
 from slotwise.common.errors import RequestError, show
-from slotwise.common.types import Json
-from slotwise.protocol.jobs import Conversation
+from slotwise.dialects.fields import Fields
+from slotwise.protocol.jobs import Conversation, Message, TextPart
 
 # Arguments of the call that applies a template, which a variable of the same name would replace.
 _NOT_VARIABLES = {"chat_template", "tokenize", "messages", "conversation", "tools", "return_dict"}
+_CONTENT = "a string or a list of parts"
 _OBJECTS = list_of(mapping, limits.LIST_OPTION_ITEMS)
 
 
-def _part(where: str, part: Any) -> Json:
+class _TextPart(BaseModel):
+    text: StrictStr
+
+
+class _RefusalPart(BaseModel):
+    text: StrictStr = Field(alias="refusal")
+
+
+def _kind_of_part(part: Any) -> str | None:
     if isinstance(part, str):
-        return {"type": "text", "text": part}
-    kind = mapping(where, part).get("type")
-    if kind not in ("text", "input_text", "output_text", "refusal"):
-        raise RequestError(
-            f"{where} has the type {show(kind)}, which is refused: "
-            "images, audio and files are not supported, only text",
-            param="messages",
-        )
-    text = part.get("refusal" if kind == "refusal" else "text")
-    return {"type": "text", "text": string(f"{where}.text", text)}
+        return "<string>"
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind in ("text", "input_text", "output_text"):
+        return "<text>"
+    return "<refusal>" if kind == "refusal" else None
 
 
-def _message(where: str, value: Any) -> Json:
+def _kind_of_content(content: Any) -> str | None:
+    if isinstance(content, str):
+        return "<string>"
+    return "<parts>" if isinstance(content, list) else None
+
+
+# Tags are in angle brackets, so that they can be left out of an error's location.
+_Part = Annotated[
+    Annotated[str, Tag("<string>")]
+    | Annotated[_TextPart, Tag("<text>")]
+    | Annotated[_RefusalPart, Tag("<refusal>")],
+    Discriminator(_kind_of_part, custom_error_type="part", custom_error_message=""),
+]
+_Content = Annotated[
+    Annotated[str, Tag("<string>")] | Annotated[list[_Part], Tag("<parts>")],
+    Discriminator(_kind_of_content, custom_error_type="content", custom_error_message=""),
+]
+
+
+class _Message(BaseModel):
+    model_config = ConfigDict(extra="allow")  # a chat template may print any key
+
+    role: StrictStr
+    content: _Content | None = None
+
+
+def _explain(where: str, error: ValidationError) -> RequestError:
+    first = error.errors(include_url=False)[0]
+    for step in first["loc"]:
+        if isinstance(step, int):
+            where += f"[{step}]"
+        elif not step.startswith("<"):
+            where += f".{step}"
+    value = None if first["type"] == "missing" else first["input"]
+    if first["type"] == "model_type":
+        return RequestError(f"{where} must be an object with role and content", param="messages")
+    if first["type"] == "content":
+        return wrong(where, _CONTENT, value)
+    if first["type"] != "part":
+        return wrong(where, "a string", value)
     if not isinstance(value, dict):
-        raise RequestError(f"{where} must be an object with role and content", param="messages")
-    message = {key: item for key, item in value.items() if item is not None}
-    role, content = string(f"{where}.role", message.get("role")), message.get("content")
-    if isinstance(content, list):
-        message["content"] = [_part(f"{where}.content[{i}]", p) for i, p in enumerate(content)]
-    elif content is None and role == "assistant":
-        message["content"] = None
-    elif not isinstance(content, str):
-        raise wrong(f"{where}.content", "a string or a list of parts", content)
-    if "tool_calls" in message:
-        message["tool_calls"] = _OBJECTS(f"{where}.tool_calls", message["tool_calls"])
-    return message
+        return wrong(where, "an object", value)
+    return RequestError(
+        f"{where} has the type {show(value.get('type'))}, which is refused: "
+        "images, audio and files are not supported, only text",
+        param="messages",
+    )
 
 
-def _messages(name: str, value: Any) -> list[Json]:
+def _message(where: str, value: Any) -> Message:
+    try:
+        read = _Message.model_validate(value)
+    except ValidationError as error:
+        raise _explain(where, error) from None
+    if read.content is None and read.role != "assistant":
+        raise wrong(f"{where}.content", _CONTENT, None)
+    extra = {key: item for key, item in (read.model_extra or {}).items() if item is not None}
+    if "tool_calls" in extra:
+        extra["tool_calls"] = _OBJECTS(f"{where}.tool_calls", extra["tool_calls"])
+    if not isinstance(read.content, list):
+        return Message(read.role, read.content, extra)
+    parts = [TextPart(part if isinstance(part, str) else part.text) for part in read.content]
+    return Message(read.role, parts, extra)
+
+
+def _messages(name: str, value: Any) -> list[Message]:
     if not isinstance(value, list) or not 0 < len(value) <= limits.MESSAGES:
         raise RequestError(f"{name} must be a list of 1 to {limits.MESSAGES} messages", param=name)
     return [_message(f"{name}[{index}]", item) for index, item in enumerate(value)]
 
 
-def read_chat(fields: Fields) -> Conversation:
+def read_conversation(fields: Fields) -> Conversation:
     if "chat_template" in fields:
         raise RequestError(
             "chat_template is refused in a request; set option.chat_template", param="chat_template"
@@ -75,7 +129,6 @@ def read_chat(fields: Fields) -> Conversation:
         add_generation_prompt=fields.take("add_generation_prompt", boolean, not continues),
         continue_final_message=continues,
         add_special_tokens=fields.take("add_special_tokens", boolean, False),
-        include_reasoning=fields.take("include_reasoning", boolean, True),
         reasoning_effort=fields.take("reasoning_effort", short_string),
         documents=fields.take("documents", _OBJECTS),
         template_kwargs=variables,

@@ -1,4 +1,13 @@
-"""The rolling batch: admit by priority, read prompts in parts, decode one token a row."""
+"""The rolling batch: admit by priority, prefill in chunks, and decode one token for each row.
+
+A row is waiting, then prefilling, then decoding, and may be closed in any of these.
+
+Invariants:
+
+- At most one row is prefilling. It has a cache of its own until it joins the batch.
+- `_rows[i]` is row i of the batch's cache, which holds all its tokens but the last one sampled.
+- Steps and errors are put in the outbox, which the engine hands to the event loop.
+"""
 
 import heapq
 import itertools
@@ -31,8 +40,8 @@ class Row:
     arrived: float = field(default_factory=time.monotonic)
     queued: float = 0.0
     closed: bool = False  # finished, failed or aborted
-    cache: Any = None  # its own, while its prompt is being read
-    read: int = 0
+    cache: Any = None  # its own, during its prefill
+    prefilled: int = 0  # tokens of the prompt
     prompt_logprobs: list[RankedLogprobs | None] = field(default_factory=lambda: [None])
 
     @property
@@ -63,26 +72,30 @@ def _ranked(logits: torch.Tensor, tokens: list[int], count: int) -> list[RankedL
 class Batch:
     """Used by the engine's thread alone."""
 
-    def __init__(self, model: Model, most_rows: int, most_tokens: int, read_tokens: int) -> None:
+    def __init__(self, model: Model, most_rows: int, most_tokens: int, prefill_tokens: int) -> None:
         self._model, self.lora = model, Lora(model.module)
-        self._most_rows, self._most_tokens, self._read_tokens = most_rows, most_tokens, read_tokens
+        self._most_rows, self._most_tokens, self._prefill_tokens = (
+            most_rows,
+            most_tokens,
+            prefill_tokens,
+        )
         self._waiting: list[tuple[int, int, Row]] = []
         self._order = itertools.count()
-        self._reading: Row | None = None
+        self._prefilling: Row | None = None
         self._rows: list[Row] = []
         self._cache = BatchCache()
         self._outbox: list[tuple[Inbox, Step | RequestError]] = []
 
     def __len__(self) -> int:
-        return len(self._waiting) + bool(self._reading) + len(self._rows)
+        return len(self._waiting) + bool(self._prefilling) + len(self._rows)
 
     def add(self, row: Row) -> None:
         heapq.heappush(self._waiting, (row.sequence.priority, next(self._order), row))
 
     def remove(self, row: Row) -> None:
         row.closed, row.cache = True, None
-        if row is self._reading:
-            self._reading = None
+        if row is self._prefilling:
+            self._prefilling = None
         elif row in self._rows:
             index = self._rows.index(row)
             self._cache.drop(index)
@@ -96,39 +109,39 @@ class Batch:
         outbox, self._outbox = self._outbox, []
         return outbox
 
-    def _next_to_read(self) -> Row | None:
-        if self._reading is None and self._waiting and len(self._rows) < self._most_rows:
+    def _next_to_prefill(self) -> Row | None:
+        if self._prefilling is None and self._waiting and len(self._rows) < self._most_rows:
             rows = [*self._rows, self._waiting[0][2]]
             # Padding is real memory: every row is as wide as the widest may become.
             if len(rows) == 1 or len(rows) * max(row.width for row in rows) <= self._most_tokens:
-                row = self._reading = heapq.heappop(self._waiting)[2]
+                row = self._prefilling = heapq.heappop(self._waiting)[2]
                 row.queued, row.cache = time.monotonic() - row.arrived, transformers.DynamicCache()
-        return self._reading
+        return self._prefilling
 
-    def read_prompts(self) -> None:
-        """Read one step's allowance of prompt tokens, so that a long prompt stalls no stream."""
-        allowance = self._read_tokens
-        while allowance > 0 and (row := self._next_to_read()):
-            size = self._read_tokens
+    def prefill(self) -> None:
+        """Prefill at most one step's tokens, so that a long prompt stalls no stream."""
+        allowance = self._prefill_tokens
+        while allowance > 0 and (row := self._next_to_prefill()):
+            size = self._prefill_tokens
             if row.sequence.prompt_logprobs is not None:
                 size = min(size, _SCORED_CHUNK)
-            part = row.prompt[row.read : row.read + size]
-            allowance -= len(part)
+            chunk = row.prompt[row.prefilled : row.prefilled + size]
+            allowance -= len(chunk)
             try:
-                self._read(row, part)
+                self._prefill_chunk(row, chunk)
             except Exception as error:
                 self._fail(row, error)
 
-    def _read(self, row: Row, part: list[int] | torch.Tensor) -> None:
+    def _prefill_chunk(self, row: Row, chunk: list[int] | torch.Tensor) -> None:
         alternatives = row.sequence.prompt_logprobs
         self.lora.select([row.adapter_id])
-        logits = self._model.read(part, row.cache, all_logits=alternatives is not None)
+        logits = self._model.prefill(chunk, row.cache, all_logits=alternatives is not None)
         if alternatives is not None:
-            following = row.sequence.token_ids[row.read + 1 : row.read + 1 + len(part)]
+            following = row.sequence.token_ids[row.prefilled + 1 : row.prefilled + 1 + len(chunk)]
             row.prompt_logprobs += _ranked(logits, following, alternatives)
-        row.read += len(part)
-        if row.read < len(row.prompt):
-            self._outbox.append((row.inbox, Step(())))  # a sign of life for the watchdog
+        row.prefilled += len(chunk)
+        if row.prefilled < len(row.prompt):
+            self._outbox.append((row.inbox, Step(())))  # tells the watchdog of the progress
             return
         self._sample([row], logits[-1:])
         if not row.closed:
@@ -138,7 +151,7 @@ class Batch:
                 self._fail_all(error)
                 raise
             self._rows.append(row)
-            self._reading = row.cache = None
+            self._prefilling = row.cache = None
 
     def decode(self) -> None:
         if rows := list(self._rows):
@@ -153,15 +166,15 @@ class Batch:
 
     def _sample(self, rows: list[Row], logits: torch.Tensor) -> None:
         peaks, bests = logits.max(1)
-        sound, bests_ = peaks.isfinite().tolist(), bests.tolist()
+        finite, best_ids = peaks.isfinite().tolist(), bests.tolist()
         scored = any(row.sequence.logprobs is not None for row in rows)
         logprobs = logits.log_softmax(1) if scored else logits
         for index, row in enumerate(rows):
             sampler, count = row.sampler, row.sequence.logprobs
             try:
-                if not sound[index]:
+                if not finite[index]:
                     raise RequestError("the model's output for this request is not finite", 500)
-                token = bests_[index] if sampler.takes_the_best else sampler.choose(logits[index])
+                token = best_ids[index] if sampler.takes_the_best else sampler.choose(logits[index])
                 step = Step((token,), finish=sampler.accept(token))
             except Exception as error:
                 self._fail(row, error)
@@ -191,7 +204,7 @@ class Batch:
 
     def fail_everything(self, error: RequestError) -> None:
         waiting = [row for _, _, row in self._waiting]
-        for row in filter(None, [*self._rows, self._reading, *waiting]):
+        for row in filter(None, [*self._rows, self._prefilling, *waiting]):
             self._outbox.append((row.inbox, error))
 
     def _fail_all(self, error: Exception) -> None:

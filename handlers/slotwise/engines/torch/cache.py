@@ -1,4 +1,11 @@
-"""One key-value cache for all running rows, left-padded so that every row ends at one column."""
+"""One key-value cache for all running rows, left-padded so that every row ends at one column.
+
+Invariants:
+
+- Row i has its `lengths[i]` tokens in the columns just before `end`, and zeros before them.
+- `start` is the first column that any row uses.
+- A decode step is `prepare`, the model's forward pass, and `advance`.
+"""
 
 from typing import Any
 
@@ -54,7 +61,7 @@ class BatchCache:
         self.start, self.end = width - old, width
 
     def join(self, alone: Any) -> None:
-        """Add a row from the cache in which its prompt was read."""
+        """Add a row from the cache in which its prompt was prefilled."""
         states = [(layer.keys, layer.values) for layer in alone.layers]
         row, length = len(self.lengths), states[0][0].shape[2]
         if not self._layers:

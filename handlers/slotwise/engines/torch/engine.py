@@ -1,4 +1,4 @@
-"""The torch engine's face to the event loop. The batch runs behind it on one thread."""
+"""The torch engine as the event loop sees it. The batch runs on a thread of its own."""
 
 import asyncio
 import functools
@@ -82,7 +82,7 @@ class TorchEngine:
         try:
             with torch.inference_mode():
                 while self._run_commands():
-                    for work in (self.batch.read_prompts, self.batch.decode):
+                    for work in (self.batch.prefill, self.batch.decode):
                         work()
                         if outbox := self.batch.take_outbox():
                             self._loop.call_soon_threadsafe(_deliver, outbox)
@@ -100,7 +100,7 @@ class TorchEngine:
             if command is None:
                 return False
             command()
-            del command  # it refers to a request, which must not outlive it while this waits
+            del command  # or its sequence would stay in memory while this thread waits
         return True
 
     def _row(self, sequence: Sequence, inbox: Inbox) -> Row:

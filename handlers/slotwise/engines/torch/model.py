@@ -54,7 +54,7 @@ def context_length(config: Any, asked: int | None) -> int:
 
 
 class Model:
-    """The two kinds of forward pass: part of one prompt, and one token for every row."""
+    """The two kinds of forward pass: prefill of one prompt, and decode of every row."""
 
     def __init__(self, settings: Settings, options: TorchOptions) -> None:
         source: Any = {
@@ -103,20 +103,20 @@ class Model:
         logits: torch.Tensor = self.module(**inputs, use_cache=True).logits
         return logits
 
-    def read(
-        self, part: Sequence[int] | torch.Tensor, cache: Any, all_logits: bool
+    def prefill(
+        self, chunk: Sequence[int] | torch.Tensor, cache: Any, all_logits: bool
     ) -> torch.Tensor:
         """Add tokens or embeddings to a lone row's cache; return all logits, or the last."""
         done = cache.get_seq_length()
-        if isinstance(part, torch.Tensor):
-            inputs = {"inputs_embeds": part[None].to(self.device)}
+        if isinstance(chunk, torch.Tensor):
+            inputs = {"inputs_embeds": chunk[None].to(self.device)}
         else:
-            inputs = {"input_ids": torch.tensor([part], device=self.device)}
+            inputs = {"input_ids": torch.tensor([chunk], device=self.device)}
         logits = self._forward(
             cache,
             **inputs,
-            attention_mask=torch.ones(1, done + len(part), dtype=torch.long, device=self.device),
-            position_ids=torch.arange(done, done + len(part), device=self.device)[None],
+            attention_mask=torch.ones(1, done + len(chunk), dtype=torch.long, device=self.device),
+            position_ids=torch.arange(done, done + len(chunk), device=self.device)[None],
             logits_to_keep=0 if all_logits else 1,
         )
         return (logits[0] if all_logits else logits[0, -1:]).float()
@@ -142,7 +142,7 @@ class Model:
         try:
             for prompt in ([5, 6, 7, 8, 9, 10, 11][: self.context_length - 1], [12, 13]):
                 cache = transformers.DynamicCache()
-                self.read(prompt, cache, False)
+                self.prefill(prompt, cache, False)
                 batch.join(cache)
             size: Counter[torch.device] = Counter()
             for layer in cache.layers:  # it holds the second prompt's two tokens

@@ -71,6 +71,11 @@ def _context_length(config: Json, values: Json, built: int | None) -> int:
     return length
 
 
+def _batch_size(values: Json) -> int:
+    replicas = values["tensor_parallel_size"] if values.get("enable_attention_dp") else 1
+    return int(values["max_batch_size"] * replicas)
+
+
 class TrtllmEngine:
     def __init__(self, settings: Settings, llm: Any, values: Json, profile: compat.Profile) -> None:
         self.llm = llm
@@ -96,6 +101,7 @@ class TrtllmEngine:
             model_config=config,
             vet_adapter=self._vet,
             max_logprobs=profile.max_logprobs,
+            batch_size=_batch_size(values),
         )
         self._planner = parts.Planner(profile, self.info, compat.longest_prefill(profile, llm))
         compat.announce(profile, self._probe, values)
@@ -156,7 +162,7 @@ class TrtllmEngine:
             tokens, finish = tokens[: sequence.max_tokens - done], "length"
         ends = parts.ending_tokens(sequence, self.info)
         # With ignore_eos it drops the stop tokens too, and 1.0 knows only one end token.
-        early = sequence.options.get("min_tokens", 0) - done
+        early = sequence.sampling.min_tokens - done
         if (
             at := next((i for i, t in enumerate(tokens) if t in ends and i >= early), None)
         ) is not None:

@@ -27,8 +27,8 @@ class Part:
 
 
 def ending_tokens(sequence: Sequence, info: EngineInfo) -> frozenset[int]:
-    stops = frozenset(sequence.options.get("stop_token_ids", ()))
-    return stops if sequence.options.get("ignore_eos") else stops | info.eos_ids
+    stops = frozenset(sequence.sampling.stop_token_ids)
+    return stops if sequence.sampling.ignore_eos else stops | info.eos_ids
 
 
 class Planner:
@@ -49,7 +49,9 @@ class Planner:
         """Count the tokens that a part may have if another is to follow it."""
         if self._profile.backend != "pytorch":
             return 0  # a built engine has a limit of its own on prompts
-        if sequence.constraint or any(name in sequence.options for name in TOP_P_DECAY):
+        if sequence.constraint or any(
+            name in sequence.sampling.engine_options for name in TOP_P_DECAY
+        ):
             return 0  # their state would start again with the next part
         return self._longest_prefill - len(sequence.token_ids) - done
 
@@ -57,14 +59,14 @@ class Planner:
         """Plan the part that follows the first `done` tokens of output."""
         left, room = sequence.max_tokens - done, self._room(sequence, done)
         ends = ending_tokens(sequence, self._info)
-        owed = max(sequence.options.get("min_tokens", 0) - done, 0) if ends else 0
+        owed = max(sequence.sampling.min_tokens - done, 0) if ends else 0
         if owed:
             one_end = len(ends) == 1 and ends == self._info.eos_ids
             exact = one_end and self._profile.counts_min_tokens
             can_ban = "logit_bias" in self._info.options and not sequence.constraint
             if not exact and can_ban and (owed == left or owed <= room):
                 return Part(owed, last=owed == left, banned=ends)
-            if not (self._profile.counts_min_tokens or sequence.options.get("ignore_eos")):
+            if not (self._profile.counts_min_tokens or sequence.sampling.ignore_eos):
                 raise RequestError(
                     "min_tokens is refused for this request: the sampler would count the prompt. "
                     "It works with option.sampler_type=TRTLLMSampler and no speculation, "

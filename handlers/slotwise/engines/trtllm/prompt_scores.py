@@ -19,7 +19,7 @@ def check_size(length: int, vocab_size: int) -> None:
     longest = MAX_LOGITS_BYTES // (4 * vocab_size)
     if length > longest:
         raise RequestError(
-            f"prompt_logprobs (or decoder_input_details) is refused for a prompt of {length} "
+            f"prompt_logprobs is refused for a prompt of {length} "
             f"tokens: its logits would take too much memory; the limit is {longest} tokens",
             param="prompt_logprobs",
         )
@@ -32,7 +32,7 @@ def from_logits(
     rows = 0 if logits is None else logits.shape[-2]
     if rows != len(prompt):
         raise RequestError(
-            f"prompt_logprobs (or decoder_input_details) is refused: TensorRT-LLM gave logits for "
+            f"prompt_logprobs is refused: TensorRT-LLM gave logits for "
             f"{rows} of the prompt's {len(prompt)} tokens, as it does after a prefix cache hit; "
             "set option.enable_block_reuse=false",
             param="prompt_logprobs",

@@ -9,7 +9,7 @@ import torch
 from tensorrt_llm import SamplingParams
 from tensorrt_llm.llmapi import GuidedDecodingParams
 
-from slotwise.admission.options import CORE_NAMES, FEATURES
+from slotwise.admission.options import FEATURES, NOT_PASSED_THROUGH
 from slotwise.common.checks import Check, from_annotation, integer, number
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
@@ -46,23 +46,25 @@ def honoured(profile: Profile, arguments: Json) -> tuple[dict[str, Check | None]
         ("logit_bias", "bad_words", "cache_salt", "prompt_logprobs", "structured_outputs")
     )
     for name, annotation in typing.get_type_hints(SamplingParams).items():
-        if not (name.startswith("_") or name in CORE_NAMES or name in FEATURES or name in refusals):
+        if not (
+            name.startswith("_")
+            or name in NOT_PASSED_THROUGH
+            or name in FEATURES
+            or name in refusals
+        ):
             options[name] = _RANGES.get(name) or from_annotation(annotation)
     return {name: check for name, check in options.items() if name not in refusals}, refusals
 
 
 def _is_greedy(sequence: Sequence) -> bool:
-    return not sequence.temperature or sequence.options.get("top_k") == 1
+    return not sequence.sampling.temperature or sequence.sampling.top_k == 1
 
 
 def _samples_the_best_token(sequence: Sequence) -> bool:
     if sequence.constraint or not _is_greedy(sequence):
         return False
-    for name, value in sequence.options.items():
-        neutral = value == 1 if name == "repetition_penalty" else not value
-        if not neutral and name not in _KEEP_THE_BEST_TOKEN:
-            return False
-    return True
+    requested = sequence.sampling.requested()
+    return all(name in _KEEP_THE_BEST_TOKEN for name, value in requested.items() if value)
 
 
 def check(sequence: Sequence, profile: Profile) -> None:
@@ -73,7 +75,7 @@ def check(sequence: Sequence, profile: Profile) -> None:
         own_score_is_enough = sequence.logprobs == 1 and _samples_the_best_token(sequence)
         if not (profile.sampler == "TRTLLMSampler" and own_score_is_enough):
             raise RequestError(
-                f"logprobs (or top_logprobs, top_n_tokens) is refused: {profile.no_top_logprobs}",
+                f"logprobs is refused: {profile.no_top_logprobs}",
                 param="logprobs",
             )
 
@@ -91,10 +93,10 @@ def _guided(constraint: Constraint) -> Any:
 
 
 def _seed(sequence: Sequence, done: int) -> int | None:
-    if sequence.seed is not None:
+    if sequence.sampling.seed is not None:
         # A later part must not replay the first one's random numbers, nor another choice's.
-        return (sequence.seed + (done << 32)) % 2**63
-    if sequence.temperature:
+        return (sequence.sampling.seed + (done << 32)) % 2**63
+    if sequence.sampling.temperature:
         return secrets.randbits(63)  # without one, the C++ sampler starts every request at seed 0
     return None
 
@@ -108,20 +110,18 @@ def sampling_params(
     sequence: Sequence, part: Part, done: int, vocab_size: int, logprobs: int | None
 ) -> Any:
     """Build a fresh object: TensorRT-LLM writes into it, and into its lists."""
-    options: Json = {k: list(v) if isinstance(v, list) else v for k, v in sequence.options.items()}
+    options: Json = sequence.sampling.requested()
     if any(token >= vocab_size or token < 0 for token in options.get("bad_token_ids", ())):
         raise RequestError(f"bad_token_ids must be below {vocab_size}", param="bad_token_ids")
-    if not options.get("no_repeat_ngram_size"):
-        options.pop("no_repeat_ngram_size", None)  # the C++ sampler asserts that it is above 0
     options["min_tokens"] = part.min_tokens
     if bias := {**options.pop("logit_bias", {}), **dict.fromkeys(part.banned, _BANNED)}:
         options["embedding_bias"] = torch.zeros(vocab_size, dtype=torch.float32)
         options["embedding_bias"][list(bias)] = torch.tensor(list(bias.values()))
     if words := options.pop("bad_words", None):
         options["bad"] = [space + word.lstrip() for word in words for space in ("", " ")]
-    if sequence.temperature:
+    if sequence.sampling.temperature:
         # Before 1.2, a temperature alone counts as greedy.
-        options.update(temperature=sequence.temperature, top_p=options.get("top_p", 1.0))
+        options.update(temperature=sequence.sampling.temperature, top_p=options.get("top_p", 1.0))
         options["top_k"] = options.get("top_k") or None
     else:
         options.update(top_k=1, top_p=None)

@@ -18,13 +18,13 @@ from slotwise.common.errors import LoadError, RequestError, UnrenderableError
 from slotwise.common.types import Json
 from slotwise.engines.base import accepted
 from slotwise.engines.vllm import compat
-from slotwise.protocol.engine import Parsed, RenderedChat, ToolCall
+from slotwise.protocol.engine import ParsedCall, ParsedChat, RenderedChat
 from slotwise.protocol.jobs import Constraint, Conversation
 from slotwise.settings.model import Settings
 from slotwise.text.templates import NO_TEMPLATE
 
 _CONSTRAINT_KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
-_NOTHING = Parsed("", "")
+_NOTHING = ParsedChat("", "")
 
 
 def response_object(body: Json) -> Any:
@@ -58,7 +58,7 @@ class _Parser:
         self._new_parser, self._request, self._prompt_ids = new_parser, request, prompt_ids
         self._streaming = new_parser() if request.stream else None
 
-    def feed(self, text: str, token_ids: list[int]) -> Parsed:
+    def feed(self, text: str, token_ids: list[int]) -> ParsedChat:
         if self._streaming is None:
             return _NOTHING
         parse = self._streaming.parse_delta
@@ -71,14 +71,14 @@ class _Parser:
             return _NOTHING
         if delta.tool_calls:
             self._streaming = None
-        return Parsed(delta.reasoning or "", delta.content or "")
+        return ParsedChat(delta.reasoning or "", delta.content or "")
 
-    def whole(self, text: str, token_ids: list[int]) -> Parsed:
+    def whole(self, text: str, token_ids: list[int]) -> ParsedChat:
         parse = self._new_parser().parse
         offered = accepted(parse, enable_auto_tools=True, model_output_token_ids=token_ids)
         reasoning, content, calls = parse(text, self._request, **offered)
-        found = [ToolCall(call.id, call.name, call.arguments) for call in calls or ()]
-        return Parsed(reasoning or "", content or "", found)
+        found = [ParsedCall(call.id, call.name, call.arguments) for call in calls or ()]
+        return ParsedChat(reasoning or "", content or "", found)
 
 
 class ChatRenderer:
@@ -106,7 +106,7 @@ class ChatRenderer:
 
     def _request(self, chat: Conversation, constraint: Constraint | None) -> Any:
         fields = {
-            "messages": chat.messages,
+            "messages": [message.for_template() for message in chat.messages],
             "tools": chat.tools,
             "tool_choice": chat.tool_choice,
             "parallel_tool_calls": chat.parallel_tool_calls,

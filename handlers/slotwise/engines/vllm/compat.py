@@ -40,6 +40,10 @@ def uses_gpu_runner(config: Any) -> bool:
     return bool(getattr(config, "use_v2_model_runner", True))
 
 
+def batch_size(config: Any) -> int:
+    return int(config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size)
+
+
 def _highest_temperature() -> float:
     try:
         vllm.SamplingParams(temperature=3)

@@ -50,6 +50,7 @@ class VllmEngine:
             generation_config={**({} if config.generation_config == "vllm" else own), **defaults},
             model_config=config.hf_config.to_dict(),
             max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else _MOST_LOGPROBS,
+            batch_size=compat.batch_size(llm.vllm_config),
             adapter_capacity=lora.adapter_capacity(settings),
             limits=compat.limits(llm.vllm_config),
             layers=lora.LoadedLayers(settings, llm) if lora.has_extension(llm) else None,

@@ -1,4 +1,4 @@
-"""One request's outputs, from vLLM's collector to the core's sink."""
+"""One sequence's outputs, from vLLM's collector to the service's sink."""
 
 from typing import Any
 
@@ -18,7 +18,11 @@ def _add_first_facts(step: Step, output: Any) -> None:
         step.queued_seconds = max(stats.scheduled_ts - stats.queued_ts, 0.0)
     if output.prompt_logprobs:
         step.prompt_logprobs = [
-            position and {token: (one.logprob, one.rank) for token, one in position.items()}
+            position
+            and {
+                token: (completion.logprob, completion.rank)
+                for token, completion in position.items()
+            }
             for position in output.prompt_logprobs
         ]
 
@@ -27,18 +31,17 @@ class _Bans:
     """Notices a step at which the options left no token. vLLM then returns a banned one."""
 
     def __init__(self, sequence: Sequence, eos_ids: frozenset[int]) -> None:
-        self._allowed = set(sequence.options.get("allowed_token_ids") or ())
-        self._bad_words = sequence.bad_word_ids
+        self._allowed = set(sequence.sampling.allowed_token_ids)
+        self._bad_words = sequence.sampling.bad_word_ids
         # vLLM lets a finished constraint end the sequence before min_tokens.
-        self._min_tokens = 0 if sequence.constraint else sequence.options.get("min_tokens", 0)
-        self._ends = {*eos_ids, *sequence.options.get("stop_token_ids", ())}
+        self._min_tokens = 0 if sequence.constraint else sequence.sampling.min_tokens
+        self._ends = {*eos_ids, *sequence.sampling.stop_token_ids}
         self._generated: list[int] = []
 
     @staticmethod
     def may_leave_nothing(sequence: Sequence) -> bool:
-        return "allowed_token_ids" in sequence.options or bool(
-            sequence.constraint and sequence.bad_word_ids
-        )
+        sampling = sequence.sampling
+        return bool(sampling.allowed_token_ids or (sequence.constraint and sampling.bad_word_ids))
 
     def check(self, tokens: list[int]) -> None:
         generated = self._generated
@@ -66,7 +69,7 @@ class Reader:
     def __init__(self, sequence: Sequence, sink: Sink, eos_ids: frozenset[int]) -> None:
         self._sequence, self._sink = sequence, sink
         self._bans = _Bans(sequence, eos_ids) if _Bans.may_leave_nothing(sequence) else None
-        self._chosen = "logprob_token_ids" in sequence.options
+        self._chosen = bool(sequence.sampling.engine_options.get("logprob_token_ids"))
         self._alternatives = None if self._chosen else sequence.logprobs
         self.begun = False
         self.finished = False  # vLLM has let go of the request
@@ -96,12 +99,12 @@ class Reader:
             compat.restore_collector(collector)
 
     def _take(self, output: Any) -> bool:
-        one = output.outputs[0]
-        tokens = one.token_ids
+        completion = output.outputs[0]
+        tokens = completion.token_ids
         if self._bans:
             self._bans.check(tokens)
-        step = Step(tokens, None, None, one.finish_reason)
-        if scores := one.logprobs:
+        step = Step(tokens, None, None, completion.finish_reason)
+        if scores := completion.logprobs:
             step.logprobs = [at[t].logprob for at, t in zip(scores, tokens, strict=True)]
             if self._alternatives or self._chosen:
                 step.top = [_top(position, self._alternatives) for position in scores]
@@ -117,5 +120,5 @@ class Reader:
         if finish == "error" and (constraint := self._sequence.constraint):
             source = constraint.source
             raise RequestError(f"vLLM cannot apply {source} to this model", param=source)
-        if finish in ("error", "abort"):
+        if finish not in ("stop", "length", "repetition"):
             raise RequestError(f"vLLM ended the request with the reason {finish}", 500)

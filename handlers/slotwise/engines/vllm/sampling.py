@@ -1,4 +1,4 @@
-"""Maps requests to vLLM's SamplingParams, whose fields are read from the installed version."""
+"""Maps sequences to vLLM's SamplingParams, whose fields are read from the installed version."""
 
 import copy
 import threading
@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-from slotwise.admission.options import CORE_NAMES, FEATURES
+from slotwise.admission.options import FEATURES, NOT_PASSED_THROUGH
 from slotwise.common.checks import Check, from_annotation
 from slotwise.common.errors import RequestError
 from slotwise.engines.vllm import compat
@@ -36,7 +36,12 @@ def honoured(
     )
     hints = typing.get_type_hints(SamplingParams, include_extras=True)
     for name in SamplingParams.__struct_fields__:
-        if not (name.startswith("_") or name in CORE_NAMES or name in FEATURES or name in refusals):
+        if not (
+            name.startswith("_")
+            or name in NOT_PASSED_THROUGH
+            or name in FEATURES
+            or name in refusals
+        ):
             options[name] = from_annotation(hints[name])
     return {name: check for name, check in options.items() if name not in refusals}, refusals
 
@@ -69,13 +74,12 @@ def sampling_params(sequence: Sequence) -> Any:
                 param=constraint.source,
             )
         guided = StructuredOutputsParams(**{constraint.kind: constraint.value})
-    # vLLM extends some of these lists, and the sequences of one request share them.
-    options = {k: list(v) if isinstance(v, list) else v for k, v in sequence.options.items()}
+    options = sequence.sampling.requested()
     return SamplingParams(
         **options,
         max_tokens=sequence.max_tokens,
-        temperature=sequence.temperature,
-        seed=sequence.seed,
+        temperature=sequence.sampling.temperature,
+        seed=sequence.sampling.seed,
         logprobs=None if options.get("logprob_token_ids") else sequence.logprobs,
         prompt_logprobs=sequence.prompt_logprobs,
         structured_outputs=guided,

@@ -21,7 +21,7 @@ _MOST_BODY = 1 << 16
 
 def _describe(entry: Registration) -> Json:
     about = {"name": entry.name, "src": entry.src, "preload": entry.preload, "pin": entry.pin}
-    notes = {"error": entry.failure, "warning": entry.warning}
+    notes = {"error": entry.failure and entry.failure.message, "warning": entry.warning}
     return {**about, **{key: text for key, text in notes.items() if text}}
 
 

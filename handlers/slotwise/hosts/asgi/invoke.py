@@ -3,39 +3,28 @@
 import asyncio
 from urllib.parse import parse_qsl
 
-import orjson
 from starlette.types import Receive, Scope, Send
 
 from slotwise.common.errors import RequestError
 from slotwise.protocol.dialect import RawRequest
-from slotwise.service.buffer import ReplyBuffer, error_body, nested_error
-from slotwise.service.live import CLOSED, CUSTOM_ATTRIBUTES
+from slotwise.service.buffer import ReplyBuffer
+from slotwise.service.live import CLOSED
 from slotwise.service.service import Service
 
 # The server applies back-pressure between sends, so a reader that has stopped leaves the rest in
-# the mailbox, where it is counted.
+# the buffer, where it is counted.
 _SEND_BYTES = 1 << 18
-PATIENCE_SECONDS = 60.0  # with a client that has stopped sending, or reading a finished reply
-_TGI_ERRORS = {400: "validation", 429: "overloaded"}
+IDLE_SECONDS = 60.0  # that a client may pause while it sends a body or reads a finished reply
 _GONE = "the client closed the connection"
 
 
 def _headers(scope: Scope) -> dict[str, str]:
     headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-    for item in headers.pop(CUSTOM_ATTRIBUTES.lower(), "").split(";"):  # as DJL does
+    for item in headers.pop("x-amzn-sagemaker-custom-attributes", "").split(";"):  # as DJL does
         name, equals, value = item.partition("=")
         if equals:
             headers.setdefault(name.strip().lower(), value.strip())
     return headers
-
-
-def failure_body(error: RequestError, route: str | None, request_id: str | None = None) -> bytes:
-    if route in ("chat", "completions"):
-        return orjson.dumps(nested_error(error))
-    if route:
-        kind = _TGI_ERRORS.get(error.status, "generation")
-        return orjson.dumps({"error": error.message, "code": error.status, "error_type": kind})
-    return error_body(error, request_id)
 
 
 class Budget:
@@ -48,8 +37,6 @@ class Budget:
 class Invoke:
     def __init__(self, service: Service, route: str | None, budget: Budget) -> None:
         self._service, self._route, self._budget = service, route, budget
-        # Under DJL, only a dynamic batch lets the handler write the body of a failure.
-        self._id_in_errors = service.settings.mode == "dynamic"
 
     async def _body(self, receive: Receive) -> bytes | None:
         """Read the body, or just enough of one that is too large. None if the client has gone."""
@@ -59,9 +46,7 @@ class Invoke:
                 if budget.held > budget.most:
                     raise RequestError("the server is busy: too many bytes are in transit", 429)
                 # Most bodies come in one part, which needs no timer.
-                message = await (
-                    asyncio.wait_for(receive(), PATIENCE_SECONDS) if size else receive()
-                )
+                message = await (asyncio.wait_for(receive(), IDLE_SECONDS) if size else receive())
                 if message["type"] == "http.disconnect":
                     return None
                 parts.append(message.get("body", b""))
@@ -88,7 +73,7 @@ class Invoke:
             if buffer.unsent == before:
                 task.cancel()
             else:
-                timer = loop.call_later(PATIENCE_SECONDS, give_up_unless_read, buffer.unsent)
+                timer = loop.call_later(IDLE_SECONDS, give_up_unless_read, buffer.unsent)
 
         def notify(buffer: ReplyBuffer) -> None:
             nonlocal unread
@@ -124,10 +109,7 @@ class Invoke:
             (name.lower().encode(), value.encode()) for name, value in buffer.headers.items()
         ]
         if buffer.error:
-            body = failure_body(
-                buffer.error, self._route, buffer.body_id if self._id_in_errors else None
-            )
-            buffer.close(body, buffer.error)
+            buffer.close(buffer.error_body)
         if buffer.error or buffer.whole:
             headers.append((b"content-length", b"%d" % buffer.written))
         status = buffer.error.status if buffer.error else 200

@@ -11,28 +11,17 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from slotwise.common.errors import RequestError, show
 from slotwise.hosts.asgi.adapters import AdapterRoutes
-from slotwise.hosts.asgi.invoke import Budget, Invoke, failure_body
-from slotwise.service.buffer import JSON
+from slotwise.hosts.asgi.invoke import Budget, Invoke
 from slotwise.service.service import Service
 
-_GENERATING = {
-    "/invocations": None,
-    "/": None,
-    "/predictions/{model}": None,
-    "/models/{model}/invoke": None,
-    "/v1/chat/completions": "chat",
-    "/v1/completions": "completions",
-    "/generate": "generate",
-    "/generate_stream": "generate_stream",
-}
+# The paths on which the body alone says which dialect it is in, as under DJL.
+_ANY_DIALECT = ("/invocations", "/", "/predictions/{model}", "/models/{model}/invoke")
 _OPEN = ("/ping", "/health")
 
 
 def _router(service: Service) -> Router:
-    started, budget = (
-        int(time.time()),
-        Budget(16 * max(service.settings.max_request_bytes, 1 << 24)),
-    )
+    started = int(time.time())
+    budget = Budget(16 * max(service.settings.max_request_bytes, 1 << 24))
 
     async def ping(_: Request) -> Response:
         if await service.watchdog.healthy():
@@ -67,12 +56,13 @@ def _router(service: Service) -> Router:
     async def unknown(scope: Scope, receive: Receive, send: Send) -> None:
         raise RequestError(f"there is no route {show(scope['path'])}; try POST /invocations", 404)
 
+    def invoking(path: str, route: str | None) -> Route:
+        return Route(path, Invoke(service, route, budget), methods=["POST"])
+
     return Router(
         [
-            *(
-                Route(p, Invoke(service, name, budget), methods=["POST"])
-                for p, name in _GENERATING.items()
-            ),
+            *(invoking(path, None) for path in _ANY_DIALECT),
+            *(invoking(path, path) for path in service.dialects.routes),
             *(Route(path, ping, methods=["GET", "POST"]) for path in _OPEN),
             Route("/v1/models", models),
             Route("/v1/embeddings", embeddings, methods=["POST"]),
@@ -97,7 +87,7 @@ def create_app(service: Service) -> ASGIApp:
                 raise RequestError("send the API key as Authorization: Bearer KEY", 401)
             await router(scope, receive, send)
         except RequestError as error:
-            body = failure_body(error, "chat" if scope["path"].startswith("/v1/") else None)
-            await Response(body, error.status, media_type=JSON)(scope, receive, send)
+            body = service.dialects.error_body(scope["path"], error)
+            await Response(body, error.status, media_type="application/json")(scope, receive, send)
 
     return app

@@ -6,21 +6,24 @@ from typing import Any
 from slotwise.common.errors import RequestError
 from slotwise.hosts.djl import unpack, wire
 from slotwise.protocol.dialect import RawRequest
-from slotwise.service.buffer import JSON, ReplyBuffer, error_body
+from slotwise.service.buffer import ReplyBuffer
 from slotwise.service.service import Service
 
 
 async def _answer(service: Service, raw: RawRequest) -> tuple[ReplyBuffer, bytes]:
     done = asyncio.Event()
     buffer = ReplyBuffer(lambda buffer: done.set() if buffer.done else None)
-    service.submit(raw, buffer)
+    reader = service.submit(raw, buffer).reader
     await done.wait()
+    if buffer.error:
+        return buffer, buffer.error_body
     data, complete = buffer.take(wire.MOST_BYTES)
     if not complete:
         buffer.error = RequestError(
             f"the reply is over DJL's limit of {wire.MOST_BYTES} bytes", 413
         )
-    return buffer, error_body(buffer.error, buffer.body_id) if buffer.error else data
+        return buffer, reader.error_body(buffer.error)
+    return buffer, data
 
 
 async def serve(service: Service, inputs: Any) -> Any:
@@ -36,4 +39,4 @@ async def serve(service: Service, inputs: Any) -> Any:
     ]
     answers = await asyncio.gather(*(_answer(service, member) for member in members))
     items = [(f"batch_{at}.data", data) for at, (_, data) in enumerate(answers)]
-    return wire.plain({"Content-Type": JSON}, items)
+    return wire.plain({"Content-Type": "application/json"}, items)

@@ -1,4 +1,16 @@
-"""DJL's rolling batch: one call a step, with one item for each slot, matched by position."""
+"""DJL's rolling batch: one call a step, with one item for each slot, matched by position.
+
+Java sends no id with a running slot, so `_slots[i]` must be Java's slot i. A slot is added when
+Java sends its request, and removed when its item is marked as the last. If the counts ever differ,
+every running slot is failed, because an answer could otherwise go to the wrong caller.
+
+When the engine dies, the worker must exit so that Java starts another. Java notices an exit only
+during a call, and never answers the slots of that call. So:
+
+1. Every request gets its error. One slot, `_last_slot`, gets it without being marked as the last.
+2. Java calls again with that slot alone, whose client has already been answered.
+3. The worker exits during that call.
+"""
 
 import asyncio
 import threading
@@ -7,7 +19,7 @@ from typing import Any
 
 from slotwise.common.errors import RequestError
 from slotwise.common.logs import log
-from slotwise.hosts.djl import unpack, wire
+from slotwise.hosts.djl import compat, unpack, wire
 from slotwise.protocol.dialect import RawRequest
 from slotwise.service.buffer import ReplyBuffer
 from slotwise.service.live import CLOSED, LiveRequest
@@ -16,7 +28,7 @@ from slotwise.service.service import Service
 # Java can bring a new request only between calls, so a call that has nothing to say still returns:
 # soon while a slot is free, and now and then when none is.
 _WAIT_WITH_ROOM, _WAIT_WHEN_FULL = 0.02, 1.0
-# Requests come in bursts, so a call that brought one returns sooner, as far as calls are cheap.
+# Requests come in bursts, so a call that brought one waits only this long for each slot.
 _WAIT_A_SLOT = 0.0002
 
 
@@ -40,11 +52,11 @@ class RollingHost:
         self._slots: list[_Slot] = []
         self._ready = threading.Event()
         self._waking = False
-        self._witness: _Slot | None = None
-        self._answered = False  # the witness's client has had its error
+        self._last_slot: _Slot | None = None
+        self._last_slot_failed = False  # its client has had the error
 
     def _notify(self, _: ReplyBuffer) -> None:
-        # Queued behind the other requests that this engine step woke: one wake-up for them all.
+        # This runs after the rest of the engine's step, so DJL's thread wakes once for all slots.
         if not self._waking:
             self._waking = True
             self._loop.call_soon(self._wake)
@@ -64,7 +76,7 @@ class RollingHost:
 
     def _reset(self) -> None:
         self._loop.call_soon_threadsafe(self._stop, self._slots)
-        self._slots, self._witness, self._answered = [], None, False
+        self._slots, self._last_slot, self._last_slot_failed = [], None, False
 
     def step(self, inputs: Any) -> Any:
         if not unpack.is_batch(inputs):
@@ -76,11 +88,11 @@ class RollingHost:
         if size != running or len(inputs.content.keys) != running:
             self._admit(inputs, size)
             wait = min(wait, size * _WAIT_A_SLOT)
-        elif self._answered and size == 1:
+        elif self._last_slot_failed and size == 1:
             self._die()
         self._ready.wait(wait if size < self._capacity else _WAIT_WHEN_FULL)
         self._ready.clear()
-        return self._drain()
+        return self._collect()
 
     def _admit(self, inputs: Any, size: int) -> None:
         # A running slot is one empty item. A new one has its seed as well, and comes after them.
@@ -91,21 +103,20 @@ class RollingHost:
             self._reset()
             for _ in range(running):
                 self._slots.append(lost := _Slot(ReplyBuffer(lambda _: self._ready.set())))
-                lost.buffer.close(error=RequestError("the request's slot was lost", 500))
+                lost.buffer.refuse(RequestError("the request's slot was lost", 500))
         new = unpack.members(inputs, skip=running)
         arrivals = [(_Slot(ReplyBuffer(self._notify)), new[at]) for at in range(running, size)]
         self._slots += [slot for slot, _ in arrivals]
         self._loop.call_soon_threadsafe(self._start, arrivals)
 
-    def _drain(self) -> Any:
+    def _collect(self) -> Any:
         headers: dict[str, str] = {}
         items, staying = [], []
         piece, nothing = wire.piece, wire.NOTHING
         dead = self._service.watchdog.failure
-        if dead and not self._witness:
-            # Java restarts a worker only if it dies during a call, and forgets that call's slots.
-            # So one slot gets its error but stays in the batch, to be the only one in that call.
-            self._witness = min(
+        if dead and not self._last_slot:
+            # Prefer a slot that has sent nothing, since Java appends an error to a stream.
+            self._last_slot = min(
                 self._slots, key=lambda slot: (slot.buffer.written > 0, slot.buffer.whole)
             )
         for position, slot in enumerate(self._slots):
@@ -118,8 +129,8 @@ class RollingHost:
                 slot.opened = True
                 for name, value in buffer.headers.items():
                     headers[f"batch_{position}_{name}"] = value
-            if slot is self._witness and dead:
-                item, last = self._last_words(slot, dead), False
+            if slot is self._last_slot and dead:
+                item, last = self._item_for_last_slot(slot, dead), False
             else:
                 data, last = buffer.take(wire.MOST_BYTES)
                 item = wire.failure(buffer.error) if last and buffer.error else piece(data, last)
@@ -129,12 +140,12 @@ class RollingHost:
                 if buffer.done:
                     self._ready.set()
         self._slots = staying
-        return wire.messages([(headers, items)])
+        return compat.messages([(headers, items)])
 
-    def _last_words(self, slot: _Slot, dead: RequestError) -> bytes:
+    def _item_for_last_slot(self, slot: _Slot, dead: RequestError) -> bytes:
         if slot.buffer.chunks:
             return wire.piece(slot.buffer.take(wire.MOST_BYTES)[0], False)
-        if self._answered:
+        if self._last_slot_failed:
             return wire.NOTHING
-        self._answered = True
+        self._last_slot_failed = True
         return wire.failure(slot.buffer.error or dead, last=False)

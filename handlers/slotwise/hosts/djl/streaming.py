@@ -1,11 +1,18 @@
-"""DJL's async mode: one call a request, and replies matched by a tracking id."""
+"""DJL's async mode: one call a request, and replies matched by a tracking id.
+
+Each request has a generator. DJL passes everything that one yields through two threads, which
+costs more than generating a token. So after an engine step, one generator yields the bytes of all
+requests, each under its own id.
+
+Invariant: while `_waiting` is not empty, the `turn` of at least one of its streams is set.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator
 from typing import Any
 
 from slotwise.common.errors import RequestError
-from slotwise.hosts.djl import unpack, wire
+from slotwise.hosts.djl import compat, unpack, wire
 from slotwise.service.buffer import ReplyBuffer
 from slotwise.service.live import CLOSED
 from slotwise.service.service import Service
@@ -23,19 +30,14 @@ class _Stream:
 
 
 class StreamingHost:
-    """DJL passes each Output through two threads, which costs more than generating its token.
-
-    So after an engine step one request's generator carries the bytes of all, each under its own id.
-    """
-
     def __init__(self, service: Service) -> None:
         self._service = service
         self._streams: dict[ReplyBuffer, _Stream] = {}
-        self._waiting: dict[ReplyBuffer, None] = {}  # boxes with something to send
+        self._waiting: dict[ReplyBuffer, None] = {}  # buffers with something to send
 
     def _notify(self, buffer: ReplyBuffer) -> None:
         if stream := self._streams.get(buffer):
-            if not (wire.BULK and self._waiting):
+            if not (compat.BULK and self._waiting):
                 stream.turn.set()
             self._waiting[buffer] = None
 
@@ -64,10 +66,10 @@ class StreamingHost:
                 await stream.turn.wait()
                 stream.turn.clear()
                 if buffer in self._waiting:
-                    buffers = list(self._waiting) if wire.BULK else [buffer]
+                    buffers = list(self._waiting) if compat.BULK else [buffer]
                     for taken in buffers:
                         del self._waiting[taken]
-                    yield wire.messages([self._next(self._streams[taken]) for taken in buffers])
+                    yield compat.messages([self._next(self._streams[taken]) for taken in buffers])
         finally:
             del self._streams[buffer]
             if not stream.finished:

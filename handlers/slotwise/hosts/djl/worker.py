@@ -11,7 +11,7 @@ from slotwise.adapters.store import Store
 from slotwise.common.errors import LoadError, RequestError, describe
 from slotwise.common.logs import label, log
 from slotwise.hosts.adapter_calls import change_adapter
-from slotwise.hosts.djl import dynamic, metrics, unpack, wire
+from slotwise.hosts.djl import compat, dynamic, metrics, unpack, wire
 from slotwise.hosts.djl.rolling import RollingHost
 from slotwise.hosts.djl.streaming import StreamingHost
 from slotwise.service.service import Service
@@ -78,6 +78,7 @@ class Worker:
                 "the model cannot be served: %s", reason, exc_info=None if known else error
             )
             return wire.plain({}, [], 500, reason)
+        compat.install()
         if metrics.wanted(properties):
             service.recorder.listeners.append(metrics.publish)
         loop = asyncio.get_running_loop()

@@ -1,0 +1,134 @@
+"""Turns a job's prompts into token ids or embeddings that the model can take."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import orjson
+
+from slotwise.common.checks import wrong
+from slotwise.common.errors import RequestError, show
+from slotwise.common.tensors import Tensor
+from slotwise.protocol.engine import Adapter, EngineInfo, RenderedChat
+from slotwise.protocol.jobs import Conversation, Embeds, GenerateJob, Prompt, Text
+from slotwise.settings.model import Settings
+from slotwise.text.templates import TemplateRenderer
+from slotwise.text.vocabulary import Vocabulary
+
+_CHAT_OVERHEAD = 1 << 16  # room for the JSON around the text that a template prints
+_FLOATS = ("float16", "bfloat16", "float32")
+
+
+@dataclass(slots=True)
+class PreparedPrompt:
+    token_ids: list[int]
+    text: str | None = None  # as it was given
+    embeds: Tensor | None = None
+    chat: RenderedChat | None = None
+
+    @property
+    def length(self) -> int:
+        return self.embeds.shape[0] if self.embeds else len(self.token_ids)
+
+
+def _refuse(problem: str) -> RequestError:
+    return RequestError(f"prompt {problem}", param="prompt")
+
+
+class PromptPreparer:
+    def __init__(self, info: EngineInfo, settings: Settings, vocabulary: Vocabulary) -> None:
+        self._info, self._vocabulary = info, vocabulary
+        self._render_chat = info.render_chat or TemplateRenderer(
+            info.tokenizer,
+            vocabulary,
+            settings.read_chat_template(),
+            as_parts=settings.chat_template_content_format == "openai",
+        )
+
+    def prepare(self, job: GenerateJob, prompt: Prompt, adapter: Adapter | None) -> PreparedPrompt:
+        if isinstance(prompt, Embeds):
+            return self._embeds(job, prompt.tensor)
+        if isinstance(prompt, Conversation):
+            prepared = self._chat(job, prompt, adapter)
+        elif isinstance(prompt, Text):
+            prepared = self._text(job, prompt.text)
+        else:
+            prepared = self._tokens(prompt.ids)
+        if job.truncate_to is not None:
+            prepared.token_ids = self._truncated(job, job.truncate_to, prepared.token_ids)
+        self._check_tokens(prepared.token_ids)
+        return prepared
+
+    def _check_size(self, characters: int) -> None:
+        """Refuse text that cannot fit, without the seconds that tokenising it would take."""
+        context = self._info.context_length
+        if characters > context * self._vocabulary.longest_token:
+            raise _refuse(
+                f"is {characters} characters long, far past the limit of {context} tokens"
+            )
+
+    def _text(self, job: GenerateJob, text: str) -> PreparedPrompt:
+        kept = text
+        if job.truncate_to is not None:  # tokenise only as much as could be kept
+            context = self._info.context_length
+            tokens = min(job.truncate_to + 8, context) if job.truncate_to > 0 else context
+            most = tokens * self._vocabulary.longest_token
+            kept = text[:most] if job.truncate_keeps_start else text[-most:]
+        self._check_size(len(kept))
+        return PreparedPrompt(self._vocabulary.encode(kept, special=job.add_special_tokens), text)
+
+    def _tokens(self, ids: list[int]) -> PreparedPrompt:
+        size = self._info.vocab_size
+        for token in ids:
+            if type(token) is not int or not 0 <= token < size:
+                raise wrong("each token id in prompt", f"an integer in [0, {size - 1}]", token)
+        return PreparedPrompt(ids)
+
+    def _chat(
+        self, job: GenerateJob, chat: Conversation, adapter: Adapter | None
+    ) -> PreparedPrompt:
+        chat.template = adapter.chat_template if adapter else None
+        messages = [message.for_template() for message in chat.messages]
+        printed = orjson.dumps([messages, chat.tools, chat.documents, chat.template_kwargs])
+        self._check_size(len(printed) - _CHAT_OVERHEAD)
+        rendered = self._render_chat(chat, job.constraint)
+        return PreparedPrompt(rendered.token_ids, chat=rendered)
+
+    def _embeds(self, job: GenerateJob, tensor: Tensor) -> PreparedPrompt:
+        if job.truncate_to is not None:
+            message = f"truncate_to cannot be used with {job.spelling('prompt')}"
+            raise RequestError(message, param="truncate_to")
+        width, context = self._info.hidden_size, self._info.context_length
+        shape = tensor.shape
+        if len(shape) == 3 and shape[0] == 1:
+            shape = shape[1:]
+        if len(shape) != 2 or not shape[0]:
+            raise _refuse(f"must have the shape [tokens, {width}], got {list(shape)}")
+        if shape[1] != width:
+            raise _refuse(f"is {shape[1]} wide, but the model's hidden size is {width}")
+        if shape[0] >= context:
+            raise _refuse(f"is {shape[0]} tokens long; the context holds {context}")
+        if tensor.dtype not in _FLOATS:
+            raise _refuse(f"must be one of {', '.join(_FLOATS)}, got {tensor.dtype}")
+        if not tensor.is_finite():
+            raise _refuse("holds NaN or infinity")
+        rows = np.require(tensor.array.reshape(-1, width), requirements=["C", "W"])
+        return PreparedPrompt([], "", Tensor(rows, tensor.dtype))
+
+    def _truncated(self, job: GenerateJob, keep: int, ids: list[int]) -> list[int]:
+        if keep == 0:
+            raise wrong("truncate_to", "at least 1, or -1 for what fits", keep)
+        if keep == -1:
+            reserved = job.max_tokens or job.defaults.max_tokens or 1
+            keep = max(self._info.context_length - reserved, 1)
+        return ids[:keep] if job.truncate_keeps_start else ids[-keep:]
+
+    def _check_tokens(self, ids: list[int]) -> None:
+        context = self._info.context_length
+        if not ids:
+            raise _refuse("has no tokens")
+        # A tokenizer may have more tokens than its model, and those crash a GPU.
+        if max(ids) >= self._info.vocab_size:
+            piece = show(self._vocabulary.piece(max(ids)))
+            raise _refuse(f"has the token {piece}, which the model lacks")
+        if len(ids) >= context:
+            raise _refuse(f"is {len(ids)} tokens long; the limit is {context}, output included")

@@ -1,0 +1,29 @@
+"""The shapes in which a failure is written."""
+
+import orjson
+
+from slotwise.common.errors import RequestError
+from slotwise.common.types import Json
+
+# Java writes a failure's body itself and escapes these. Every host then sends the same bytes.
+_AS_JAVA = [(char.encode(), b"\\u%04x" % ord(char)) for char in "<>&='"]
+
+
+def flat_error(error: RequestError) -> Json:
+    return {"error": error.message, "code": error.status}
+
+
+def djl_error_body(error: RequestError, request_id: str | None = None) -> bytes:
+    body = flat_error(error)
+    if request_id is not None:
+        body["request_id"] = request_id
+    encoded = orjson.dumps(body)
+    for char, escape in _AS_JAVA:
+        encoded = encoded.replace(char, escape)
+    return encoded
+
+
+def openai_error(error: RequestError) -> Json:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    inner = {"message": error.message, "type": kind, "param": error.param, "code": error.status}
+    return {"error": inner}

@@ -1,0 +1,1 @@
+"""The LMI schema, and TGI's, from which it comes."""

@@ -1,0 +1,104 @@
+"""The list of dialects, and the choice of one for each request."""
+
+import itertools
+from collections import abc
+from collections.abc import Callable
+
+import orjson
+
+from slotwise.admission.options import OptionChecker
+from slotwise.common import logs
+from slotwise.common.context import current_request
+from slotwise.common.errors import RequestError, nearest, show
+from slotwise.common.types import Json
+from slotwise.dialects.adapter_choice import SELECTORS
+from slotwise.dialects.base import Dialect, WireRequest
+from slotwise.dialects.errors import djl_error_body, openai_error
+from slotwise.dialects.fields import Fields, body_id
+from slotwise.dialects.framing import Framing
+from slotwise.dialects.lmi.dialect import LmiDialect, TgiDialect
+from slotwise.dialects.openai.chat import ChatDialect
+from slotwise.dialects.openai.completions import CompletionDialect
+from slotwise.dialects.options import read_shared_fields
+from slotwise.dialects.reader import Reader
+from slotwise.protocol.dialect import Parsed, RawRequest, RequestReader
+from slotwise.protocol.engine import EngineInfo
+from slotwise.settings.model import Settings
+
+# Without a route, the first that claims a body gets it.
+DIALECTS: list[type[Dialect]] = [ChatDialect, CompletionDialect, LmiDialect, TgiDialect]
+
+_PROMPT_FIELDS = ("messages", "prompt", "inputs")
+_SESSIONS = "stateful sessions are not supported"
+
+
+def _refuse_ambiguous(raw: RawRequest, body: Json) -> None:
+    if "requestType" in body:
+        raise RequestError(f"requestType is refused: {_SESSIONS}", param="requestType")
+    if "x-amzn-sagemaker-session-id" in raw.headers:
+        raise RequestError(f"X-Amzn-SageMaker-Session-Id is refused: {_SESSIONS}")
+    present = [name for name in _PROMPT_FIELDS if body.get(name) is not None]
+    if len(present) > 1:
+        raise RequestError(f"send {present[0]} or {present[1]}, not both", param=present[1])
+
+
+def _unclaimed(body: Json) -> RequestError:
+    if "input" in body:
+        return RequestError('input is refused: embeddings are not served; did you mean "inputs"?')
+    hint = ""
+    for key in itertools.islice(body, 32):
+        if match := nearest(key, _PROMPT_FIELDS, 0.7):
+            hint = f"; {show(key)} should be {match}" if key != match else ""
+            break
+    return RequestError(f"the body needs inputs, messages or prompt{hint}", param="inputs")
+
+
+class DialectRegistry:
+    def __init__(self, settings: Settings, info: EngineInfo) -> None:
+        self._settings, self._options = settings, OptionChecker(info)
+        self._dialects = [dialect(settings, info) for dialect in DIALECTS]
+        self._by_route = {path: dialect for dialect in self._dialects for path in dialect.routes}
+        self.routes: abc.Sequence[str] = list(self._by_route)
+
+    def open(self, raw: RawRequest) -> RequestReader:
+        route_error = self._by_route[raw.route].error if raw.route else None
+        return Reader(raw, self._settings, self.parse, route_error)
+
+    def error_body(self, path: str, error: RequestError) -> bytes:
+        if path in self._by_route:
+            return orjson.dumps(self._by_route[path].error(error))
+        if path.startswith("/v1/"):
+            return orjson.dumps(openai_error(error))
+        return djl_error_body(error)
+
+    def dialect_for(self, raw: RawRequest, body: Json) -> Dialect:
+        _refuse_ambiguous(raw, body)
+        if raw.route:
+            return self._by_route[raw.route]
+        for dialect in self._dialects:
+            if dialect.claims(body):
+                return dialect
+        raise _unclaimed(body)
+
+    def parse(
+        self,
+        raw: RawRequest,
+        body: Json,
+        lenient: bool,
+        frame: Callable[[str, bytes], Framing] = Framing,
+    ) -> Parsed:
+        """With `lenient`, a field that nobody knows is logged and not refused."""
+        dialect, fields = self.dialect_for(raw, body), Fields(body)
+        if "prompt_embeds" in fields:  # before they are decoded, which may take a while
+            self._options.require("prompt_embeds")
+        model = current_request().adapter or self._settings.served_names[0]
+        job, renderer = dialect.parse(WireRequest(raw, fields, body_id(body), model, frame))
+        fields.drop((*SELECTORS, "model", "request_id"))
+        read_shared_fields(fields, job, self._options)
+        if names := fields.names():
+            error = fields.unknown(names[0], self._options.honoured)
+            if not (lenient or self._settings.unknown_parameters == "warn"):
+                raise error
+            others = f" (and {', '.join(names[1:6])[:200]})" if names[1:] else ""
+            logs.about_request(f"ignored: {error.message}{others}")
+        return job, renderer

@@ -1,0 +1,151 @@
+"""One sequence while the engine runs it: the engine's steps go in, and events come out."""
+
+import contextvars
+import functools
+import time
+from collections.abc import Callable
+
+from slotwise.admission.admission import Admitted
+from slotwise.common.errors import RequestError
+from slotwise.protocol.engine import Engine, EngineFinish, Step
+from slotwise.protocol.events import (
+    NO_TOKEN,
+    Events,
+    Finished,
+    FinishReason,
+    Output,
+    PromptFacts,
+    TextDelta,
+    Token,
+)
+from slotwise.service.watchdog import Progress
+from slotwise.text.detokenizer import Detokenizer
+from slotwise.text.stops import StopStrings
+from slotwise.text.vocabulary import Vocabulary
+
+# Called for each token, on the event loop, with its events and the output that includes them.
+Emit = Callable[[Output, Events], None]
+
+
+class Generation:
+    """Everything here runs in the engine's callback, so no task has to wake for a token."""
+
+    def __init__(self, index: int, admitted: Admitted, vocabulary: Vocabulary) -> None:
+        self.sequence = sequence = admitted.sequence
+        prompt = PromptFacts(
+            admitted.prompt_index, sequence.token_ids, sequence.prompt_length, admitted.prompt_text
+        )
+        self.output = Output(index, prompt, vocabulary, sequence.sampling.seed)
+        self.scheduled_at = self.first_token_at = 0.0
+        rules = admitted.rules
+        self._include_stop = rules.include_stop
+        self._detokenizer = Detokenizer(vocabulary, rules.skip_special)
+        self._stops = StopStrings(rules.stop, rules.include_stop) if rules.stop else None
+        self._parser = admitted.parser
+        self._eos_ids: frozenset[int] = frozenset()
+        self._error: Exception | None = None
+
+    async def run(self, engine: Engine, progress: Progress, emit: Emit | None) -> None:
+        """Generate to the end. Cancelling this aborts the sequence."""
+        self._eos_ids = engine.info.eos_ids
+        self.scheduled_at = time.monotonic()
+        # The engine calls from a task of its own, where current_request() would be another's.
+        in_context: Callable[..., bool] = contextvars.copy_context().run
+        sink = functools.partial(in_context, self._take_step, progress, emit)
+        progress.running += 1
+        try:
+            await engine.generate(self.sequence, sink)
+            if self._error:
+                raise self._error
+        finally:
+            progress.running -= 1
+            self._error = None
+        if not self.output.finished:
+            raise RequestError("the engine ended the request without finishing it", 500)
+
+    def _take_step(self, progress: Progress, emit: Emit | None, step: Step) -> bool:
+        """Return whether the sequence has ended. An error is kept for `run` to raise."""
+        progress.steps += 1
+        output = self.output
+        try:
+            if not output.ids:
+                self._note_start(step)
+            for position, token_id in enumerate(step.token_ids):
+                events = self._events_of(token_id, step, position)
+                output.fold(events)
+                if emit:
+                    emit(output, events)
+                if output.finished:
+                    return True
+            if not step.finish:
+                return False
+            events = self._events_of_bare_end(step.finish)
+            output.fold(events)
+            if emit:
+                emit(output, events)
+        except Exception as error:
+            self._error = error
+        return True
+
+    def _note_start(self, step: Step) -> None:
+        self.first_token_at = time.monotonic()
+        self.scheduled_at += step.queued_seconds
+        prompt = self.output.prompt
+        prompt.logprobs = step.prompt_logprobs or prompt.logprobs
+        prompt.cached_tokens = step.cached_tokens
+
+    def _events_of(self, token_id: int, step: Step, position: int) -> Events:
+        count = len(self.output.ids) + 1
+        finish = step.finish
+        if finish and position < len(step.token_ids) - 1:
+            finish = None
+        hidden = finish == "stop" and self._is_hidden_end(token_id)
+        text = "" if hidden else self._detokenizer.step(token_id)
+        if finish is None and count >= self.sequence.max_tokens:
+            finish = "length"
+        if finish:
+            text += self._detokenizer.flush()
+        if self._stops and count > self.sequence.sampling.min_tokens:
+            text = self._stops.feed(text)
+            if self._stops.matched:
+                finish = "stop"
+        token = Token(
+            token_id,
+            text,
+            step.logprobs[position] if step.logprobs else None,
+            step.top[position] if step.top else None,
+        )
+        if finish:
+            return self._last_events(token, finish)
+        if self._parser:
+            return (token, *self._parser.feed(token))
+        return token, TextDelta(text)
+
+    def _events_of_bare_end(self, finish: EngineFinish) -> Events:
+        text = self._detokenizer.flush()
+        if self._stops:
+            text = self._stops.feed(text)
+        return self._last_events(Token(NO_TOKEN, text), finish)
+
+    def _last_events(self, token: Token, finish: EngineFinish) -> Events:
+        finished = self._finished(token.id, finish)
+        if self._stops:
+            token.text += self._stops.flush()  # it began like a stop string, but was not one
+        if not self._parser:
+            return token, TextDelta(token.text), finished
+        ids = self.output.ids if token.id == NO_TOKEN else [*self.output.ids, token.id]
+        text = "".join(self.output.pieces) + token.text
+        return (token, *self._parser.finish(text, ids), finished)
+
+    def _is_hidden_end(self, token_id: int) -> bool:
+        ends = token_id in self._eos_ids or token_id in self.sequence.sampling.stop_token_ids
+        return ends and not self._include_stop
+
+    def _finished(self, token_id: int, finish: EngineFinish) -> Finished:
+        if self._stops and self._stops.matched:
+            return Finished(FinishReason.STOP, self._stops.matched)
+        if finish != "stop":
+            return Finished(FinishReason(finish))
+        if token_id in self.sequence.sampling.stop_token_ids:
+            return Finished(FinishReason.STOP, token_id)
+        return Finished(FinishReason.END_TOKEN)

@@ -1,0 +1,72 @@
+"""Takes a decoded request as far as a job: leases its adapters, runs user code, and parses it."""
+
+from slotwise.adapters.registration import Registration
+from slotwise.adapters.registry import Registry
+from slotwise.common.errors import RequestError
+from slotwise.protocol.dialect import UserCode
+from slotwise.protocol.jobs import GenerateJob
+from slotwise.service.live import LiveRequest
+from slotwise.service.workers import Workers
+
+# The model's code may choose an adapter that has code of its own, which then runs too.
+_MOST_REWRITES = 2
+
+
+class Intake:
+    def __init__(self, adapters: Registry, code: UserCode | None, workers: Workers) -> None:
+        self._adapters, self._code, self._workers = adapters, code, workers
+
+    async def read(self, live: LiveRequest) -> GenerateJob:
+        live.reader.choose_adapters()
+        try:
+            await self._lease(live)
+        except RequestError:
+            if not (self._code and self._code.rewrite):
+                raise
+            live.code = self._code  # it may yet choose an adapter that exists
+        await self._run_hooks(live)
+        parse = live.reader.parse
+        job, live.renderer = await self._workers.run(parse, live.code, on_thread=live.is_large)
+        live.spellings = job.spellings
+        return job
+
+    def release(self, live: LiveRequest) -> None:
+        while live.adapters:
+            if entry := live.adapters.pop():
+                self._adapters.release(entry)
+
+    async def _run_hooks(self, live: LiveRequest) -> None:
+        applied: list[object] = []
+        for _ in range(_MOST_REWRITES):
+            code, chosen = live.code, live.envelope.adapters
+            if code is None or code.rewrite is None or code.rewrite in applied:
+                return
+            applied.append(code.rewrite)
+            live.is_large = True  # the size of what a hook returns is not known
+            await self._workers.run(live.reader.rewrite, code, self._adapters.knows, on_thread=True)
+            if live.envelope.adapters != chosen or not live.adapters:
+                await self._lease(live)
+
+    async def _lease(self, live: LiveRequest) -> None:
+        """Hold the adapters that the envelope names, in place of any held so far."""
+        self.release(live)
+        try:
+            for name in self._adapters.resolve(live.envelope.adapters):
+                live.adapters.append(await self._adapters.hold(name) if name else None)
+        except RequestError:
+            self.release(live)
+            raise
+        first = live.adapters[0]
+        live.context.adapter = first.name if first else None
+        live.code = self._code_for(live.adapters)
+
+    def _code_for(self, entries: list[Registration | None]) -> UserCode | None:
+        own = next((entry.code for entry in entries if entry and entry.code), None)
+        if own is None:
+            return self._code
+        if len(set(entries)) > 1:
+            raise RequestError(
+                "adapters cannot mix an adapter that has its own model.py with others",
+                param="adapters",
+            )
+        return own.over(self._code) if self._code else own
