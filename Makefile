@@ -17,7 +17,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install serve serve-djl lint docs bench fuzz test test-main test-gpu-runner \
-	test-newest-transformers test-quick test-matrix test-parallel test-gpu test-trtllm test-trtllm-gpu
+	test-newest-transformers test-quick test-matrix test-families test-parallel test-gpu \
+	test-trtllm test-trtllm-gpu
 
 install: $(VENV)/serve.ok
 
@@ -43,6 +44,9 @@ test-quick: $(VENV)/dev.ok
 
 test-matrix: $(VENV)/vllm.ok $(DJL)
 	$(BIN)/python tools/matrix.py $(ONLY)
+
+test-families: $(LMI_VLLM)/installed
+	$(ON_GPU_RUNNER) $(BIN)/pytest tests/trials/families.py $(ARGS)
 
 test-parallel: $(VENV)/vllm.ok
 	$(BIN)/pytest tests/trials/one_host.py tests/trials/two_hosts.py $(ARGS)

@@ -31,7 +31,15 @@ def _use_cpu_kernel_for_experts(module):
     module.FusedMoEConfig.is_lora_enabled = property(lambda _: False, lambda *_: None)
 
 
+def _add_lora_kernel_flags(module):
+    """The warm-up of 0.23 sets flags that only the GPU's LoRA kernels have."""
+    flags = types.SimpleNamespace(no_lora_flag_cpu=[False], num_active_loras_cpu=[1])
+    module.PunicaWrapperCPU.token_mapping_meta = flags
+    module.PunicaWrapperCPU.prompt_mapping_meta = flags
+
+
 _PATCHES = {
+    "vllm.lora.punica_wrapper.punica_cpu": _add_lora_kernel_flags,
     "vllm.model_executor.layers.fused_moe.config": _use_cpu_kernel_for_experts,
     "triton.backends": _add_cpu_backend,
     "vllm.v1.sample.ops.topk_topp_sampler": _use_torch_for_top_k,

@@ -18,7 +18,10 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 MLP = ["gate_proj", "up_proj", "down_proj"]
 # For each: what differs in its config, and the layers that its adapter changes.
 FAMILIES = {
-    "phi": ({"num_key_value_heads": 4}, ["q_proj", "v_proj", "dense", "fc1", "fc2"]),
+    "phi": (
+        {"num_key_value_heads": 4, "intermediate_size": 512},
+        ["q_proj", "v_proj", "dense", "fc1", "fc2"],
+    ),
     "phi3": ({}, ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]),
     "granite": ({}, ATTENTION + MLP),
     "qwen3": ({"tie_word_embeddings": True}, ATTENTION + MLP),
