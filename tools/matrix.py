@@ -49,8 +49,10 @@ def install(release: Release) -> tuple[Path, list[Path]]:
 def run_tests(release: Release) -> str:
     python, folders = install(release)
     report = COMPONENTS / f"matrix-{release.version}.xml"
-    # The servers' tests use a logits processor, which older releases run only on the other runner.
-    tests = ["tests/engines"] if release.torch else ["tests"]
+    tests = ["tests"]
+    if release.torch:
+        # For a logits processor or n-gram speculation, these releases choose the other runner.
+        tests = ["tests/engines", "-k", "not speculation"]
     path = os.pathsep.join(map(str, [Path("tests/gpu_runner").resolve(), *folders]))
     command = [str(python), "-m", "pytest", *tests, "-m", "gpu_runner", f"--junitxml={report}"]
     subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, check=False)

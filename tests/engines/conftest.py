@@ -35,6 +35,7 @@ async def endless(engine):
     begun = asyncio.Event()
     long = sequence("Hi", 500, options={"ignore_eos": True})
     task = asyncio.create_task(engine.generate(long, lambda _: begun.set()))
+    task.add_done_callback(lambda _: begun.set())
     await begun.wait()
     return task
 

@@ -38,7 +38,15 @@ def _add_lora_kernel_flags(module):
     module.PunicaWrapperCPU.prompt_mapping_meta = flags
 
 
+def _add_log1p(module):
+    """Some releases sample with CUDA's log1p, which the interpreter lacks."""
+    if hasattr(module, "tldevice"):
+        tl = module.tl
+        module.tldevice.log1p = lambda x: tl.where(tl.abs(x) < 1e-4, x, tl.log(1 + x))
+
+
 _PATCHES = {
+    "vllm.v1.worker.gpu.sample.gumbel": _add_log1p,
     "vllm.lora.punica_wrapper.punica_cpu": _add_lora_kernel_flags,
     "vllm.model_executor.layers.fused_moe.config": _use_cpu_kernel_for_experts,
     "triton.backends": _add_cpu_backend,

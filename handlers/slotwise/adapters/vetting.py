@@ -154,8 +154,8 @@ def _is_copy(tensor: Tensor, original: Tensor | None) -> bool:
     for start in range(0, len(np.atleast_1d(tensor.array)), _COMPARED_AT_ONCE):
         rows = slice(start, start + _COMPARED_AT_ONCE)
         ours, theirs = (
-            Tensor(np.atleast_1d(one.array)[rows], one.dtype).numpy().astype("f4")
-            for one in (tensor, original)
+            Tensor(np.atleast_1d(side.array)[rows], side.dtype).numpy().astype("f4")
+            for side in (tensor, original)
         )
         if not np.allclose(ours, theirs, rtol=_BFLOAT16_ROUNDING, atol=1e-7):
             return False

@@ -22,7 +22,7 @@ def _lift(data: bytes | bytearray) -> tuple[bytes, dict[str, str]]:
     while (end := data.find(b'"', probe)) > 0:
         start = data.rfind(b'"', 0, probe) + 1
         slices = (data[at : min(at + LONG, end)] for at in range(start, end, LONG))
-        if end - start >= LONG and not any(one.translate(None, _BASE64) for one in slices):
+        if end - start >= LONG and not any(part.translate(None, _BASE64) for part in slices):
             name = uuid.uuid4().hex
             lifted[name] = str(memoryview(data)[start:end], "ascii")
             parts += data[kept:start], name.encode()

@@ -49,7 +49,9 @@ def inspect(
     unreadable = bool(findings.errors) and not entries
     image = variables.get("SERVING_FEATURES", "") + mode.raw(entries, "option.entryPoint")
     if packaged:
-        findings[:] = [one for one in findings if "OPTION_ENTRYPOINT)" not in one.message]
+        findings[:] = [
+            finding for finding in findings if "OPTION_ENTRYPOINT)" not in finding.message
+        ]
         entries["option.entryPoint"] = Entry("option.entryPoint", traps.ENTRY_POINT, "package")
     fallback: EngineName = "trtllm" if "trtllm" in image or "tensorrt" in image else "vllm"
     resolution = resolve(entries, mode.predict(entries), model_dir, findings, fallback=fallback)

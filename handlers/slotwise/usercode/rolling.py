@@ -56,7 +56,7 @@ def rewriter(
                 "inputs": result.input_text,
                 "parameters": {**(result.parameters or {}), **(result.server_parameters or {})},
                 "adapters": (
-                    [_adapter_name(one) for one in chosen]
+                    [_adapter_name(adapter) for adapter in chosen]
                     if isinstance(chosen, list)
                     else _adapter_name(chosen)
                 ),

@@ -21,8 +21,8 @@ _DEFAULT_CONTEXT = 2048  # for a model that states no limit, as those with ALiBi
 
 def _rope_kinds(config: Any) -> dict[str, Any]:
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    variants = [one for one in rope.values() if isinstance(one, dict)] or [rope]
-    return {str(one.get("rope_type", one.get("type"))): one for one in variants}
+    variants = [variant for variant in rope.values() if isinstance(variant, dict)] or [rope]
+    return {str(variant.get("rope_type", variant.get("type"))): variant for variant in variants}
 
 
 def context_length(config: Any, asked: int | None) -> int:

@@ -235,7 +235,9 @@ class ExecutorProbe:
 
     def death(self) -> str | None:
         executor = self._executor
-        if "mpi_futures" in self.signs and any(one.done() for one in executor.mpi_futures or ()):
+        if "mpi_futures" in self.signs and any(
+            future.done() for future in executor.mpi_futures or ()
+        ):
             return "a TensorRT-LLM worker has exited"
         if "_error_queue" in self.signs and not executor._error_queue.empty():
             return "a TensorRT-LLM worker has failed"

@@ -181,7 +181,9 @@ class TrtllmEngine:
             step.logprobs = list(map(_score, positions, tokens))
             if sequence.logprobs and all(isinstance(position, dict) for position in positions):
                 step.top = [
-                    sorted(((t, one.logprob) for t, one in at.items()), key=lambda pair: -pair[1])
+                    sorted(
+                        ((t, scored.logprob) for t, scored in at.items()), key=lambda pair: -pair[1]
+                    )
                     for at in positions
                 ]
         return step
