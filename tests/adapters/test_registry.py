@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from slotwise.common.errors import RequestError
+from slotwise.common.errors import EngineDeadError, RequestError
 from slotwise.preflight.inspection import inspect
 from tests.support import models
 from tests.support.client import lmi
@@ -181,3 +181,35 @@ async def test_each_adapter_runs_its_own_code(local, tiny, tmp_path):
             await service.ask({"inputs": "x", "adapter": name}) for name in ("one", "two", None)
         ]
     assert [answer.text for answer in answers] == ["11:one", "11:two", "11:two"]
+
+
+async def test_a_hook_does_not_let_a_mixed_request_skip_an_adapters_code(local, tiny, tmp_path):
+    hook = "import slotwise\n@slotwise.on_request\ndef f(body): return body"
+    own = models.altered(tiny.a, tmp_path / "own")
+    (own / "model.py").write_text(hook)
+    async with local(adapters={"a": own, "b": tiny.b}, model_py=hook) as service:
+        answer = await service.ask({"inputs": ["x", "y"], "adapters": ["a", "b"]})
+    assert answer.status == 400 and "its own model.py" in answer.error
+
+
+async def test_an_engines_death_during_a_load_is_not_held_against_the_adapter(local, tiny):
+    async def die(_):
+        raise EngineDeadError("it crashed")
+
+    async with local(adapters={"a": tiny.a}) as service:
+        service.engine.load_adapter = die
+        with pytest.raises(EngineDeadError):
+            await service.adapters.update("a", str(tiny.b), answered=True)
+        assert service.adapters.entries["a"].failure is None
+
+
+async def test_an_update_from_a_half_written_folder_is_refused(local, tiny, tmp_path):
+    src = shutil.copytree(tiny.a, tmp_path / "src")
+    async with local(enable_lora="true") as service:
+        await service.adapters.register("a", str(src))
+        (src / "adapter_model.safetensors").unlink()
+        with pytest.raises(RequestError, match="it has no adapter_model"):
+            await service.adapters.update("a")
+        shutil.rmtree(src)
+        await service.adapters.update("a", pin=True)
+        assert (await service.ask(lmi("x", adapter_id="a"))).text == "11:x"

@@ -68,6 +68,7 @@ REFUSED = [
     (lmi("hi", output_formatter="3p"), "output_formatter must be one of"),
     (lmi("hi", custom_data=nested(70)), "nested more than 64"),
     (lmi("hi", guided_regex="a", guided_choice=["b"]), "both constrain the output"),
+    (lmi("hi", guided_choice=["a\0b"]), "free of NUL characters"),
     (lmi("x" * 100_000), "100000 characters long"),
     (lmi(""), "inputs must not be empty"),
     (lmi(7), "inputs must be a string"),
@@ -251,3 +252,19 @@ async def test_truncating_tokenises_only_what_could_be_kept(local, monkeypatch):
         )
         answer = await service.ask(lmi("x" * 1_000_000 + "end", truncate=4, details=False))
     assert answer.text == "xend" and max(sizes) < 1000
+
+
+async def test_truncating_to_what_fits_keeps_the_prompt_when_max_tokens_cannot_fit(local):
+    async with local() as service:
+        await service.ask(lmi("hello", 9999, truncate=-1))
+        (sequence,) = service.engine.sequences
+    assert (sequence.prompt_length, sequence.max_tokens) == (6, 506)
+
+
+async def test_logprobs_may_be_flags_or_text(local):
+    async with local() as service:
+        await service.ask(lmi("hi", prompt_logprobs=False, logprobs="true"))
+        await service.ask(lmi("hi", prompt_logprobs="true", logprobs="2"))
+        await service.ask({"prompt": "hi", "logprobs": "true"})
+        asked = [(each.logprobs, each.prompt_logprobs) for each in service.engine.sequences]
+    assert asked == [(0, None), (2, 0), (1, None)]

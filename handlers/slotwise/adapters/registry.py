@@ -14,6 +14,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import os
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
@@ -26,7 +27,7 @@ from slotwise.adapters.registration import AdapterState, Registration
 from slotwise.adapters.residency import Residency
 from slotwise.adapters.vetting import unused_template_warning, vet
 from slotwise.common.checks import short_string
-from slotwise.common.errors import LoadError, RequestError, show
+from slotwise.common.errors import EngineDeadError, LoadError, RequestError, show
 from slotwise.common.logs import label, log
 from slotwise.common.types import Json
 from slotwise.protocol.dialect import UserCode
@@ -42,9 +43,10 @@ def _not_found(name: str, why: str = "") -> RequestError:
 
 
 class Registry:
-    """In the methods that change it, `answered` means that DJL has already told the operator 200.
+    """Maps adapters' names to their current registrations.
 
-    A failure is then kept under the name, so that the adapter's callers learn the reason.
+    `answered=True` means that DJL has already told the operator 200. A failure is then kept under
+    the name, so that the adapter's callers learn the reason.
     """
 
     def __init__(
@@ -120,7 +122,7 @@ class Registry:
         return choice.names or ("",)
 
     async def hold(self, name: str) -> Registration:
-        """Keep today's weights of `name` until `release`, whatever happens to the name."""
+        """Return the current registration of `name`, and keep its files until `release`."""
         if name in self._locks:
             async with self._exclusive(name):
                 pass  # a change that arrived before this request has now been made
@@ -171,7 +173,9 @@ class Registry:
             preload = old.preload if preload is None else preload
             new = Registration(name, src or old.src, pin, preload)
             current = await asyncio.to_thread(store.fingerprint, Path(new.src))
-            if old.failure or new.src != old.src or current not in (None, old.fingerprint):
+            # A folder that has gone is no change, so that the options can still be updated.
+            changed = current != old.fingerprint and os.path.isdir(new.src)
+            if old.failure or new.src != old.src or changed:
                 return await self._install(new, answered, roots)
             try:
                 self._check_options(new)
@@ -222,6 +226,9 @@ class Registry:
             self._check_options(entry)
             await self._activate(entry, await asyncio.to_thread(self._copy, entry, roots))
             self._check_options(entry)  # another pin may have come in meanwhile
+        except EngineDeadError:  # not the adapter's fault, so nothing is recorded against it
+            self._retire(entry)
+            raise
         except (BadAdapterError, RequestError) as error:
             if entry.state is AdapterState.VETTING:
                 entry.fail(str(error))
@@ -261,7 +268,7 @@ class Registry:
         return adapter
 
     async def _activate(self, entry: Registration, folder: Path) -> None:
-        # vLLM keys its prefix cache by the name and its weights by the id. Neither is used twice.
+        # A new name and id each time, so that vLLM never reuses an old prefix cache or old weights.
         entry.adapter = Adapter(entry.name, f"slotwise-{folder.name}", next(self._ids), folder)
         try:
             entry.adapter = await asyncio.to_thread(self._vet, entry, entry.adapter)
@@ -283,6 +290,8 @@ class Registry:
         may_evict = entry.pin or not self._starting
         if loading := self.residency.start_loading(entry, may_evict):
             await asyncio.shield(loading)
+            if isinstance(entry.failure, EngineDeadError):
+                raise copy.copy(entry.failure)
             if entry.failure:
                 raise BadAdapterError(entry.reason)
 

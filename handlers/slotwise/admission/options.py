@@ -19,7 +19,7 @@ from slotwise.common.types import Json
 from slotwise.protocol.engine import EngineInfo
 from slotwise.protocol.jobs import GenerateJob
 
-# A request may name an option that the engine lacks, if the value asks for nothing.
+# A request may name an option that the engine lacks, if its value is this one, which has no effect.
 _NEUTRAL: Json = {
     "top_p": 1,
     "top_k": 0,

@@ -119,7 +119,9 @@ class PromptPreparer:
             raise wrong("truncate_to", "at least 1, or -1 for what fits", keep)
         if keep == -1:
             reserved = job.max_tokens or job.defaults.max_tokens or 1
-            keep = max(self._info.context_length - reserved, 1)
+            if reserved >= self._info.context_length:
+                reserved = 1  # no prompt could leave that much room, so max_tokens is cut down
+            keep = self._info.context_length - reserved
         return ids[:keep] if job.truncate_keeps_start else ids[-keep:]
 
     def _check_tokens(self, ids: list[int]) -> None:

@@ -193,3 +193,13 @@ def from_annotation(annotation: Any) -> Check:
         return read
 
     return check
+
+
+def flag_or(check: Check) -> Check:
+    """Check a value that is true, false, or else whatever `check` takes."""
+
+    def either(name: str, value: Any) -> Any:
+        is_flag = isinstance(value, bool) or str(value)[:6].lower() in ("true", "false")
+        return boolean(name, value) if is_flag else check(name, value)
+
+    return either

@@ -35,7 +35,7 @@ def choose(raw: RawRequest, body: Json) -> AdapterChoice:
 def show_choice(raw: RawRequest, body: Json, is_adapter: Callable[[str], bool]) -> None:
     """Make the body agree with a header that overrides it, before user code reads the body.
 
-    Otherwise a caller could name in the body what a hook enforces, and be served by the header's.
+    Otherwise a hook could approve the body's adapter while the header selects another.
     """
     if named := raw.headers.get(HEADER, "").strip():
         for source in (body, body.get("parameters")):

@@ -52,7 +52,7 @@ class Dialect(ABC):
     def choose_framing(
         self, request: WireRequest, usual: str, forced: str | None = None, ending: bytes = b""
     ) -> Framing:
-        """`usual` frames a stream unless the caller needs SSE. `forced` overrides `stream`."""
+        """`usual` is a stream's default format. `forced` is a format that overrides `stream`."""
         streams = request.fields.take("stream", boolean, False)
         kind = request.fields.take("output_formatter", _FORMAT, forced)
         return self.frame(request, kind or self.kind_of(request, streams, usual), ending)

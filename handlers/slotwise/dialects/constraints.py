@@ -1,4 +1,4 @@
-"""Reads the many spellings of a constraint on the output into one Guide."""
+"""Reads the many spellings of a constraint on the output into one Constraint."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def _constraint(kind: str, value: Any, source: str) -> Constraint | None:
         value = compact(value).decode()
     else:
         value = string(source, value)
-    if not value or "\0" in value:
+    if not value or "\0" in "".join(value):
         raise wrong(source, "not empty, and free of NUL characters", value)
     return Constraint(kind, value, source)
 

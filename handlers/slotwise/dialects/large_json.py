@@ -45,6 +45,6 @@ def loads(data: bytes | bytearray) -> Any:
         rest, lifted = _lift(data)
         with contextlib.suppress(orjson.JSONDecodeError, RecursionError):
             value = _restore(orjson.loads(rest), lifted)
-            if not lifted:  # else a run was no whole value, but a key or a part of some text
+            if not lifted:  # one that is left over was in a key, or inside a longer string
                 return value
     return orjson.loads(data)

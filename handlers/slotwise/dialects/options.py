@@ -1,4 +1,4 @@
-"""Reads the fields that every schema shares into a job. A new field of that kind starts here."""
+"""Reads the fields that every schema shares into a job. Sampling options pass to admission."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ _SIDE = one_of("left", "right")
 _STOPS = list_of(phrase, limits.STOP_STRINGS)
 _TIMEOUT = number(0, 1e9, above=True)
 _DISAGGREGATION = "disaggregated serving is not supported"
-# Fields of other servers: why each is refused, its check, and the value that asks for nothing.
+# Fields of other servers: why each is refused, its check, and the value that has no effect.
 _UNSUPPORTED: dict[str, tuple[str, Check, object]] = {
     "num_beams": ("beam search is not supported", _POSITIVE, 1),
     "watermark": ("TGI's watermarking is not supported", boolean, False),

@@ -54,7 +54,7 @@ class Reader:
         request_id = self._header_id or raw.host_id or str(uuid.uuid4())
         self.envelope = Envelope(request_id, trace_context=_trace_context(raw.headers))
         self._payload: Any = None
-        # It is raised later, since a formatter that reads the bytes itself may understand them.
+        # A decode error is saved, since an input formatter may accept a body that is not JSON.
         self._undecodable: RequestError | None = None
         self._rewritten = False
 

@@ -50,9 +50,9 @@ class BaseLayers(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How a sequence's tokens are chosen. Each default asks for nothing.
+    """How a sequence's tokens are chosen. Each default has no effect.
 
-    A value is another only if the engine lists its name in `EngineInfo.options`.
+    A field differs from its default only if the engine lists it in `EngineInfo.options`.
     """
 
     temperature: float = 0.0
@@ -75,11 +75,11 @@ class Sampling:
     engine_options: Json = field(default_factory=dict)  # those that only this engine has
 
     def requested(self) -> Json:
-        """Return copies of the options that ask for something, apart from temperature and seed."""
+        """Return copies of the options that have an effect, apart from temperature and seed."""
         options = dict(self.engine_options)
         for name in SHARED_OPTIONS:
             value, default = getattr(self, name), getattr(_NO_SAMPLING, name)
-            if value and value != default:
+            if value != default and (value or default):  # an empty list equals an empty tuple here
                 options[name] = value
         return {name: copy.copy(value) for name, value in options.items()}
 
@@ -129,7 +129,7 @@ class Step:
     logprobs: abc.Sequence[float | None] | None = None
     top: abc.Sequence[TopLogprobs] | None = None
     finish: EngineFinish | None = None
-    # The rest count on the first step that has a token.
+    # The fields below are read from the first step that has a token.
     prompt_logprobs: list[RankedLogprobs | None] | None = None
     cached_tokens: int = 0
     queued_seconds: float = 0.0
@@ -191,7 +191,7 @@ class EngineInfo:
     vocab_size: int
     hidden_size: int
     eos_ids: frozenset[int]
-    # What the engine honours. None for a name that admission checks; a check for any other.
+    # Each option that the engine applies, with its check. None means that admission has its own.
     options: Mapping[str, Check | None]
     # For a name that it does not honour: why, and the setting that would change that.
     refusals: Mapping[str, str] = field(default_factory=dict)

@@ -1,10 +1,10 @@
-"""What a renderer sees of a sequence: one event after another, and their fold.
+"""What a renderer sees of a sequence: its events, and the output that they add up to.
 
 Each token gives a tuple of events. The tuple begins with the `Token` itself. Then comes what the
 token added to the answer: text, reasoning or tool calls. The last tuple ends with `Finished`.
 
 A stream renders each tuple as it comes. A whole reply renders the `Output` that the same events
-were folded into, so the two cannot differ.
+were added to, so the two cannot differ.
 """
 
 import enum
@@ -96,7 +96,7 @@ class ToolCall:
 
 @dataclass(slots=True, eq=False)
 class Output:
-    """The fold of one sequence's events so far."""
+    """One sequence's events so far, added up."""
 
     index: int  # among the job's sequences
     prompt: PromptFacts

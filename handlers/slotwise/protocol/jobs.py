@@ -111,7 +111,7 @@ class GenerateJob:
     prompt_logprobs: int | None = None
     extra_args: Json | None = None  # the caller's data for a logits processor
     timeout: float | None = None
-    # The caller's name for each field and option above, where it is another. Errors use it.
+    # Maps the fields and options above to the names that the caller used. Errors use those.
     spellings: dict[str, str] = field(default_factory=dict)
 
     def spelling(self, name: str) -> str:

@@ -88,7 +88,8 @@ class Generation:
         return True
 
     def _note_start(self, step: Step) -> None:
-        self.first_token_at = time.monotonic()
+        if step.token_ids or step.finish:
+            self.first_token_at = time.monotonic()
         self.scheduled_at += step.queued_seconds
         prompt = self.output.prompt
         prompt.logprobs = step.prompt_logprobs or prompt.logprobs

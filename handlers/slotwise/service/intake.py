@@ -53,12 +53,12 @@ class Intake:
         try:
             for name in self._adapters.resolve(live.envelope.adapters):
                 live.adapters.append(await self._adapters.hold(name) if name else None)
+            live.code = self._code_for(live.adapters)
         except RequestError:
             self.release(live)
             raise
         first = live.adapters[0]
         live.context.adapter = first.name if first else None
-        live.code = self._code_for(live.adapters)
 
     def _code_for(self, entries: list[Registration | None]) -> UserCode | None:
         own = next((entry.code for entry in entries if entry and entry.code), None)

@@ -18,7 +18,7 @@ from slotwise.service.buffer import ReplyBuffer
 from slotwise.service.generation import Generation
 from slotwise.service.metrics import Outcome
 
-CLOSED = 499  # nginx's status for a request that its own side gave up
+CLOSED = 499  # nginx's "client closed request", which is also used for aborts
 
 
 class LiveRequest:
@@ -69,7 +69,7 @@ class LiveRequest:
         self._timer = asyncio.get_running_loop().call_later(remaining, self.stop, error)
 
     def forget(self) -> None:
-        """Drop the prompts and tokens, since a host may keep this until the next collection."""
+        """Free the prompts and tokens now, since this object may live until garbage collection."""
         if self._timer:
             self._timer.cancel()
         self.task, self._timer, self.renderer, self.generations = None, None, None, []

@@ -19,8 +19,8 @@ def _cores() -> int:
 class Pacer:
     """Lets several engine steps share a write, when there would be too many for this machine.
 
-    A stream's first and last bytes never wait, and the others only if a further step is due within
-    `most_delay` of the last write.
+    A stream's first and last bytes go at once. The others wait up to `most_delay`, if another step
+    is expected by then.
     """
 
     def __init__(self, most_delay: float) -> None:

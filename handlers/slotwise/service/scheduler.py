@@ -1,7 +1,7 @@
 """Decides when each sequence goes to the engine. All waiting happens here.
 
 A sequence is waiting, then running, then gone. It waits for two things: a place in the engine,
-and its adapter. Lower priorities go first, and equal ones in the order of their arrival.
+and its adapter. Smaller `priority` numbers go first, and equal ones in the order of arrival.
 
 Invariants, which hold whenever `_dispatch` has returned:
 

@@ -86,12 +86,14 @@ class Service:
         if abort := await self._decode(live):
             return self._abort(live, abort)
         self._count_as_pending(live)
-        await self._admit(live, await self._intake.read(live))
+        job = await self._intake.read(live)
+        await self._admit(live, job)
+        del job  # its prompts may be large, and the sequences have what they need
         await self._generate(live)
         return await self._render_end(live)
 
     async def _decode(self, live: LiveRequest) -> Abort | None:
-        if live.is_large:  # it is no abort, so a busy server can refuse it before decoding it
+        if live.is_large:  # an abort is small, so a large body can get its 429 undecoded
             self._count_as_pending(live)
         return await self._workers.run(live.reader.decode, on_thread=live.is_large)
 
@@ -117,6 +119,8 @@ class Service:
         self._pending.add(live)
 
     async def _admit(self, live: LiveRequest, job: GenerateJob) -> None:
+        if job.timeout and job.timeout < (self.settings.request_timeout or math.inf):
+            live.expire_after(job.timeout)
         adapters = [entry.adapter if entry else None for entry in live.adapters]
         hook = live.code.logits_hook if live.code else None
 
@@ -127,8 +131,6 @@ class Service:
 
         slow = live.is_large or isinstance(job.prompts[0], Conversation)
         live.generations = await self._workers.run(admit, on_thread=slow)
-        if job.timeout and job.timeout < (self.settings.request_timeout or math.inf):
-            live.expire_after(job.timeout)
 
     async def _generate(self, live: LiveRequest) -> None:
         """Run every sequence to its end. If one fails, the others are aborted."""
@@ -142,7 +144,7 @@ class Service:
         try:
             for generation in live.generations:
                 tasks.append(self._loop.create_task(self._run_sequence(live, generation, emit)))
-                await asyncio.sleep(0)  # an engine may prepare each on the loop
+                await asyncio.sleep(0)  # so that starting many does not hold up other streams
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
             for task in done:
                 task.result()

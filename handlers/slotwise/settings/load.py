@@ -25,7 +25,7 @@ def _accept(resolution: Resolution) -> Settings:
 
 
 def _wrote_tensor_degree(resolution: Resolution) -> bool:
-    """Tell a degree that the user chose from one that DJL filled in. Its properties look alike."""
+    """DJL sends the same property whether the user wrote the degree or DJL filled it in."""
     if "option.tensor_parallel_size" in resolution.entries:
         return True
     written = []

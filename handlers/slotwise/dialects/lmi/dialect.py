@@ -1,6 +1,6 @@
 """Reads LMI's and TGI's requests: `inputs` and `parameters`."""
 
-from slotwise.common.checks import boolean, integer, one_of
+from slotwise.common.checks import boolean, flag_or, integer, one_of
 from slotwise.common.errors import ErrorKind, RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.base import Dialect, WireRequest
@@ -34,9 +34,6 @@ class LmiDialect(Dialect):
         framing = self.choose_framing(request, style.stream_kind, forced, style.ending)
         return self._parse(request, style, framing)
 
-    def _count_or_flag(self, name: str, value: object) -> int:
-        return 0 if isinstance(value, bool) else int(self._alternatives(name, value))
-
     def _parse(self, request: WireRequest, style: Style, framing: Framing) -> Parsed:
         fields = request.fields
         prompts, counts = read_prompts(fields, "inputs"), read_counts(fields, framing.streams)
@@ -45,10 +42,12 @@ class LmiDialect(Dialect):
             spellings["logprobs"] = "top_n_tokens"
         if "prompt_logprobs" not in fields:
             spellings["prompt_logprobs"] = "decoder_input_details"
-        logprobs = fields.take("logprobs", self._count_or_flag)
-        top = fields.take("top_n_tokens", self._alternatives) or logprobs or 0
+        logprobs = fields.take("logprobs", flag_or(self._alternatives), False)
+        top = fields.take("top_n_tokens", self._alternatives, 0)
+        if not top and not isinstance(logprobs, bool):
+            top = logprobs
         prefill = fields.take("decoder_input_details", boolean, False)
-        prefill |= fields.take("prompt_logprobs", self._count_or_flag) is not None
+        prefill |= fields.take("prompt_logprobs", flag_or(self._alternatives), False) is not False
         wanted = Wanted(
             details=fields.take("details", boolean, style.details),
             prefill=prefill,

@@ -4,7 +4,7 @@ import itertools
 from collections import abc
 from typing import NamedTuple
 
-from slotwise.common.checks import boolean, integer, string
+from slotwise.common.checks import boolean, flag_or, integer, string
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.base import WireRequest
@@ -104,11 +104,6 @@ class CompletionDialect(OpenAiDialect):
             return True
         return "prompt" in body and "prompt_embeds" in body and body.get("inputs") is None
 
-    def _count_or_flag(self, name: str, value: object) -> int | None:
-        if isinstance(value, bool):
-            return 1 if value else None
-        return int(integer(0, self.info.max_logprobs)(name, value))
-
     def parse(self, request: WireRequest) -> Parsed:
         fields, options = request.fields, self.read_reply_options(request, forced=None)
         prompts = read_prompts(fields, "prompt")
@@ -116,7 +111,9 @@ class CompletionDialect(OpenAiDialect):
             message = "suffix is refused: filling in the middle is not supported"
             raise RequestError(message, param="suffix")
         counts = read_counts(fields, options.framing.streams)
-        logprobs = fields.take("logprobs", self._count_or_flag)
+        logprobs = fields.take("logprobs", flag_or(integer(0, self.info.max_logprobs)))
+        if isinstance(logprobs, bool):
+            logprobs = 1 if logprobs else None
         echo = fields.take("echo", boolean, False)
         keep = counts.n or 1
         rank = counts.sequences > keep

@@ -8,9 +8,26 @@ import torch
 from slotwise.common.context import CURRENT
 from slotwise.common.errors import RequestError
 from slotwise.engines.torch.constraints import Matcher
-from slotwise.protocol.engine import SHARED_OPTIONS, EngineFinish, Sequence
+from slotwise.protocol.engine import EngineFinish, Sequence
 
-OPTIONS = ("seed", *SHARED_OPTIONS)
+# What this sampler applies. Admission refuses any other field of Sampling.
+OPTIONS = (
+    "seed",
+    "top_p",
+    "top_k",
+    "min_p",
+    "typical_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "no_repeat_ngram_size",
+    "min_tokens",
+    "ignore_eos",
+    "stop_token_ids",
+    "allowed_token_ids",
+    "logit_bias",
+    "bad_words",
+)
 _NEVER = float("-inf")
 _COLDEST = 1e-5  # a lower temperature is greedy
 # These options leave the likeliest token as it is.

@@ -130,7 +130,7 @@ def _sampler(backend: str, values: Json, speculation: str | None) -> Sampler:
 
 
 def _takes_embedding_bias() -> bool:
-    """Look for the rework before which a bias tensor raised an error in the executor's loop."""
+    """Say whether this build takes a bias tensor. Older ones raise in the executor's loop."""
     source = Path(tensorrt_llm.__file__).parent / "_torch" / "pyexecutor" / "llm_request.py"
     return source.is_file() and b"_py_embedding_bias_1d" in source.read_bytes()
 

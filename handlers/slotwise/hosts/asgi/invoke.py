@@ -108,12 +108,13 @@ class Invoke:
         headers = [
             (name.lower().encode(), value.encode()) for name, value in buffer.headers.items()
         ]
-        if buffer.error:
-            buffer.close(buffer.error_body)
         if buffer.error or buffer.whole:
-            headers.append((b"content-length", b"%d" % buffer.written))
+            size = len(buffer.error_body) if buffer.error else buffer.written
+            headers.append((b"content-length", b"%d" % size))
         status = buffer.error.status if buffer.error else 200
         await send({"type": "http.response.start", "status": status, "headers": headers})
+        if buffer.error:
+            return await send({"type": "http.response.body", "body": buffer.error_body})
         while True:
             changed.clear()
             data, last = buffer.take(_SEND_BYTES)

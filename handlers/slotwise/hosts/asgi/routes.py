@@ -16,7 +16,8 @@ from slotwise.service.service import Service
 
 # The paths on which the body alone says which dialect it is in, as under DJL.
 _ANY_DIALECT = ("/invocations", "/", "/predictions/{model}", "/models/{model}/invoke")
-_OPEN = ("/ping", "/health")
+_HEALTH = ("/ping", "/health")
+_NEED_NO_KEY = _HEALTH
 
 
 def _router(service: Service) -> Router:
@@ -63,7 +64,7 @@ def _router(service: Service) -> Router:
         [
             *(invoking(path, None) for path in _ANY_DIALECT),
             *(invoking(path, path) for path in service.dialects.routes),
-            *(Route(path, ping, methods=["GET", "POST"]) for path in _OPEN),
+            *(Route(path, ping, methods=["GET", "POST"]) for path in _HEALTH),
             Route("/v1/models", models),
             Route("/v1/embeddings", embeddings, methods=["POST"]),
             Route("/metrics", metrics),
@@ -83,7 +84,7 @@ def create_app(service: Service) -> ASGIApp:
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if key and scope["path"] not in _OPEN and not is_allowed(scope):
+            if key and scope["path"] not in _NEED_NO_KEY and not is_allowed(scope):
                 raise RequestError("send the API key as Authorization: Bearer KEY", 401)
             await router(scope, receive, send)
         except RequestError as error:

@@ -55,7 +55,7 @@ class StreamingHost:
 
     async def serve(self, inputs: Any) -> AsyncGenerator[Any, None]:
         buffer = ReplyBuffer(self._notify)
-        # Java adds the id last, but under the spelling of any header that a caller named alike.
+        # Java overwrites a caller's header of this name but keeps its letter case, so ignore case.
         tracking_id = inputs.get_property(_TRACKING)
         stream = self._streams[buffer] = _Stream(tracking_id, buffer)
         raw = unpack.raw_request(inputs.properties, unpack.content_of(inputs))

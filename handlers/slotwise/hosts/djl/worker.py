@@ -58,7 +58,7 @@ class Worker:
         self._asynchronous = "--async-mode" in sys.argv
         self._loop = None if self._asynchronous else _background_loop()
         self._service: Service | None = None
-        # By order, not by content: a request sent as a form is as empty as the first call.
+        # The first call is always the load. An empty body is no sign of it, as forms are empty too.
         self.handle: Callable[[Any], Any] = lambda inputs: self._run(self._load(inputs.properties))
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T | Coroutine[Any, Any, T]:
