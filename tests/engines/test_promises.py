@@ -37,7 +37,7 @@ def has_fixed_tables(local):
     [
         ({"min_tokens": 2, "stop_token_ids": list(range(300, 497))}, 128),
         ({"min_tokens": 2, "stop_token_ids": list(range(300, 427))}, 128),  # and two end tokens
-        ({"allowed_token_ids": list(range(1497))}, 1024),
+        ({"allowed_token_ids": [index % 256 for index in range(1497)]}, 1024),
         ({"bad_words": [f"w{index}" for index in range(129)]}, 128),
         ({"bad_words": ["x" * 600, "y" * 600]}, 1024),
     ],
@@ -56,7 +56,7 @@ async def test_what_overflows_a_samplers_table_is_refused_or_served(deployed, op
     [
         {"min_tokens": 2, "stop_token_ids": list(range(300, 426))},
         {"stop_token_ids": list(range(300, 1324))},
-        {"allowed_token_ids": list(range(1024))},
+        {"allowed_token_ids": list(range(256)) * 4},
         {"logit_bias": dict.fromkeys(range(1024), 1)},
     ],
 )

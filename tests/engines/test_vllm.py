@@ -202,6 +202,8 @@ async def test_speculation_carries_several_tokens_in_a_step_beside_an_adapter(ti
             steps_of(local.engine, sequence(prompt, 24, options={"allowed_token_ids": allowed})),
             local.ask(lmi(prompt, 24, adapter_id="a", allowed_token_ids=allowed)),
         )
+        refused = await local.ask(lmi(prompt, logprob_token_ids=[0]))
+    assert refused.status == 400 and "option.speculative_config" in refused.error
     of_base, of_adapter = (
         models.reference(tiny.base, prompt, 24, path, prefix_allowed_tokens_fn=lambda *_: allowed)
         for path in (None, tiny.a)

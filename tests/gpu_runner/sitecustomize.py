@@ -45,7 +45,21 @@ def _add_log1p(module):
         module.tldevice.log1p = lambda x: tl.where(tl.abs(x) < 1e-4, x, tl.log(1 + x))
 
 
+class _TorchWithoutPinning:
+    def __getattr__(self, name):
+        return getattr(sys.modules["torch"], name)
+
+    def tensor(self, *arguments, pin_memory=False, **keywords):
+        return sys.modules["torch"].tensor(*arguments, **keywords)
+
+
+def _do_not_pin_memory(module):
+    """Some releases always pin a constraint's mask, which needs a GPU's driver."""
+    module.torch = _TorchWithoutPinning()
+
+
 _PATCHES = {
+    "vllm.v1.worker.gpu.structured_outputs": _do_not_pin_memory,
     "vllm.v1.worker.gpu.sample.gumbel": _add_log1p,
     "vllm.lora.punica_wrapper.punica_cpu": _add_lora_kernel_flags,
     "vllm.model_executor.layers.fused_moe.config": _use_cpu_kernel_for_experts,

@@ -1,7 +1,5 @@
 """Maps sequences to vLLM's SamplingParams, whose fields are read from the installed version."""
 
-import copy
-import threading
 import typing
 from typing import Any
 
@@ -31,6 +29,7 @@ def honoured(
     if config.speculative_config:
         why = "vLLM does not apply it together with option.speculative_config"
         refusals.update(min_p=why, logit_bias=why)
+        refusals["logprob_token_ids"] = "it crashes vLLM together with option.speculative_config"
     options: dict[str, Check | None] = dict.fromkeys(
         ("priority", "cache_salt", "prompt_embeds", "prompt_logprobs", "structured_outputs")
     )
@@ -50,14 +49,12 @@ class BadWordSpeller:
     """Tokenises bad words as vLLM will, so that admission counts what reaches its tables."""
 
     def __init__(self, tokenizer: Any) -> None:
-        # Admission runs on threads, and a tokenizer cannot be used by two at once.
-        self._tokenizer, self._lock = copy.deepcopy(tokenizer), threading.Lock()
+        self._tokenizer = tokenizer  # the renderer's, which vLLM has made safe for threads
 
     def __call__(self, words: list[str]) -> list[list[int]]:
         try:
             params = SamplingParams(bad_words=words)
-            with self._lock:
-                params.update_from_tokenizer(self._tokenizer)
+            params.update_from_tokenizer(self._tokenizer)
         except Exception as error:  # the class of its validation error differs between releases
             message = f"vLLM refuses bad_words: {compat.reason(error)}"
             raise RequestError(message, param="bad_words") from None
