@@ -1,5 +1,6 @@
 """Puts the parts together. Every host starts its service here."""
 
+import asyncio
 import atexit
 import gc
 import os
@@ -7,12 +8,13 @@ import sys
 import time
 
 from slotwise import engines
+from slotwise.adapters.copies import Copies
 from slotwise.adapters.registry import Registry
-from slotwise.adapters.store import Store
 from slotwise.admission.generation_config import checked_defaults
 from slotwise.common.logs import log
 from slotwise.common.processes import Reaper
 from slotwise.dialects.registry import DialectRegistry
+from slotwise.engines.download import download_model
 from slotwise.service.service import Service
 from slotwise.settings.findings import masked
 from slotwise.settings.model import OUTPUT_FORMATS, Settings
@@ -27,8 +29,19 @@ NO_CALLS_HOME = {
 }
 
 
-async def start(settings: Settings, files: Store) -> Service:
-    """Load the model, on the event loop that will serve it."""
+_SHORTEST_FREEZE_SECONDS = 5.0
+
+
+def _keep_beating(reaper: Reaper) -> None:
+    reaper.beat()
+    asyncio.get_running_loop().call_later(0.5, _keep_beating, reaper)
+
+
+async def start(settings: Settings, files: Copies, is_restarted: bool = False) -> Service:
+    """Load the model, on the event loop that will serve it.
+
+    `is_restarted` means that the host starts another process if this one ends, as DJL does.
+    """
     began = time.monotonic()
     # The tokenizer's own thread pool only spins when it is given one text at a time.
     for name, value in {**NO_CALLS_HOME, "TOKENIZERS_PARALLELISM": "false"}.items():
@@ -45,7 +58,12 @@ async def start(settings: Settings, files: Store) -> Service:
 
     model = masked("model_id", settings.model)
     log.info("loading %s on the %s engine, in %s mode", model, settings.engine, settings.mode)
-    reaper = Reaper() if settings.engine != "torch" else None
+    frozen_after = 0.0
+    if is_restarted and settings.stall_timeout:
+        frozen_after = max(settings.stall_timeout, _SHORTEST_FREEZE_SECONDS)
+    reaper = Reaper(frozen_after) if frozen_after or settings.engine != "torch" else None
+    if settings.model.startswith("s3://"):
+        settings.model_id = str(await asyncio.to_thread(download_model, settings.model))
     engine = await engines.load(settings)
     try:
         engine.info.generation_config = checked_defaults(engine.info)
@@ -59,7 +77,7 @@ async def start(settings: Settings, files: Store) -> Service:
         await engine.close()
         raise
     if reaper:
-        reaper.settle()
+        _keep_beating(reaper)
     # Without this, each full collection walks torch's millions of objects and stalls every stream.
     gc.collect()
     gc.freeze()

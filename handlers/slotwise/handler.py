@@ -3,6 +3,7 @@
 In async mode DJL awaits what these return, and they return coroutines.
 """
 
+import functools
 from typing import Any
 
 from slotwise import app
@@ -11,7 +12,7 @@ from slotwise.settings import load
 
 __all__ = ["handle", "register_adapter", "unregister_adapter", "update_adapter"]
 
-_worker = Worker(load.from_djl, app.start)
+_worker = Worker(load.from_djl, functools.partial(app.start, is_restarted=True))
 
 
 def handle(inputs: Any) -> Any:

@@ -95,12 +95,14 @@ async def test_pins_never_take_every_slot(local, tiny):
         assert sorted(service.engine.adapters.values()) == [22, 33]
 
 
-async def test_a_failed_replacement_keeps_the_old_weights_unless_djl_has_said_yes(local, tiny):
+async def test_a_failed_replacement_keeps_the_old_weights_even_if_djl_has_said_yes(local, tiny, capsys):
     async with local(adapters={"a": tiny.a}) as service:
-        for answered, status in ((False, 200), (True, 424)):
+        for answered in (False, True):
             with pytest.raises(RequestError, match=r"no adapter_config\.json"):
                 await service.adapters.update("a", str(tiny.base), answered=answered)
-            assert (await service.ask(lmi("x", adapter_id="a"))).status == status
+            assert (await service.ask(lmi("x", adapter_id="a"))).text == "11:x"
+        assert capsys.readouterr().out.count("its old weights go on serving") == 2
+        assert service.metric("slotwise_adapters_refused_total") == 2
         await service.adapters.update("a", str(tiny.b))
         assert (await service.ask(lmi("x", adapter_id="a"))).text == "22:x"
 

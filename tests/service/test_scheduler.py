@@ -6,37 +6,18 @@ from hypothesis import strategies as st
 
 from slotwise.adapters.registration import AdapterState
 from tests.support.client import lmi
+from tests.support.gate import Gate
 from tests.support.local import until
 from tests.support.properties import for_all
 
 
-class Gate:
-    """Lets each sequence into the engine and holds it there, until it is released by its prompt."""
-
-    def __init__(self, engine):
-        self.inside, self.order, self._generate = {}, [], engine.generate
-        engine.generate = self._hold
-
-    async def _hold(self, sequence, sink):
-        name = bytes(sequence.token_ids[1:]).decode()
-        self.order.append(name)
-        self.inside[name] = asyncio.Event()
-        try:
-            await self.inside[name].wait()
-            await self._generate(sequence, sink)
-        finally:
-            del self.inside[name]
-
-    async def release(self, name):
-        self.inside[name].set()
-        await until(lambda: name not in self.inside)
 
 
 async def test_sequences_start_in_the_order_of_arrival_as_places_come_free(local, tiny):
-    async with local(max_num_seqs=1, adapters={"a": tiny.a}) as service:
+    async with local(max_num_seqs=1, adapters={"a": tiny.a}, tenant_header="T") as service:
         gate = Gate(service.engine)
         adapters = ["", "a", "a", "", "a"]
-        answers = [service.start(lmi(f"s{i}", adapter_id=a))[1] for i, a in enumerate(adapters)]
+        answers = [service.start(lmi(f"s{i}", adapter_id=a), {"T": "one"})[1] for i, a in enumerate(adapters)]
         await until(lambda: len(gate.inside) == 2)  # the batch, and one spare
         for finished in range(5):
             assert gate.order == [f"s{index}" for index in range(min(finished + 2, 5))]
@@ -119,5 +100,5 @@ async def test_any_order_of_changes_and_requests_gives_the_right_weights(local, 
 
     async with local(enable_lora="true", max_loras=2, max_num_seqs=3) as service:
         await for_all(ACTIONS, play, examples=60)
-        assert (service.engine.most_adapters, service.engine.most_running) == (2, 4)
+        assert (service.engine.most_adapters, service.engine.most_running) == (2, 5)
     assert statuses == {200, 404, 408}

@@ -10,7 +10,7 @@ from unittest import mock
 import httpx
 
 from slotwise import app, engines
-from slotwise.adapters.store import Store
+from slotwise.adapters.copies import Copies
 from slotwise.protocol.dialect import RawRequest
 from slotwise.service.buffer import ReplyBuffer
 from slotwise.settings import load
@@ -23,7 +23,7 @@ class Local:
         self.service, self.engine, self.adapters = service, service.engine, service.adapters
 
     def start(self, body, headers=None, route=None):
-        """Submit a request. Returns its mailbox, and a future for its answer."""
+        """Submit a request. Returns its buffer, and a future for its answer."""
         done = asyncio.get_running_loop().create_future()
 
         def notify(buffer):
@@ -39,6 +39,9 @@ class Local:
         lowered = {name.lower(): value for name, value in (headers or {}).items()}
         self.service.submit(RawRequest(lowered, data, route), buffer)
         return buffer, done
+
+    def metric(self, name, **labels):
+        return self.service.recorder.registry.get_sample_value(name, labels)
 
     async def ask(self, body, headers=None, route=None):
         return await self.start(body, headers, route)[1]
@@ -74,7 +77,7 @@ async def serving(model_dir, engine=None):
         mock.patch("slotwise.engines.load", mock.AsyncMock(return_value=engine)),
         mock.patch("slotwise.app.gc"),
     ):
-        service = await app.start(settings, Store(os.getpid(), uuid.uuid4().hex))
+        service = await app.start(settings, Copies(os.getpid(), uuid.uuid4().hex))
     try:
         yield Local(service)
     finally:

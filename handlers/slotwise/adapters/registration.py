@@ -16,9 +16,14 @@ holds the old one ends on the weights that it began with.
 """
 
 import enum
+from collections import abc
 from dataclasses import dataclass
+from pathlib import Path
 
+from slotwise.adapters.files import CONFIG, WEIGHTS
+from slotwise.adapters.sources import is_remote
 from slotwise.common.errors import RequestError, show
+from slotwise.common.types import Json
 from slotwise.protocol.dialect import UserCode
 from slotwise.protocol.engine import Adapter
 
@@ -53,16 +58,39 @@ class Registration:
     pin: bool = False
     preload: bool = True
     fingerprint: str = ""
+    roots: abc.Sequence[Path] | None = None  # the folders that its links may lead into
+    from_store: bool = False
     state: AdapterState = AdapterState.VETTING
     adapter: Adapter | None = None  # set once it has a private copy
+    bytes: int = 0  # of that copy
     code: UserCode | None = None
     reason: str | None = None  # why it is FAILED
     failure: RequestError | None = None  # the same, as its callers get it
     warning: str | None = None
+    refused_fingerprint: str | None = None  # of the last replacement that failed
     retired: bool = False  # its name is gone, or means a newer registration
     holds: int = 0  # requests that need its files
     waiting: int = 0  # sequences in the scheduler's queue
     running: int = 0  # sequences in the engine
+
+    @property
+    def is_fetched(self) -> bool:
+        """Whether its files may be a tenant's own, which the operator has not looked at."""
+        return self.from_store or is_remote(self.src)
+
+    def has_lost_its_copy(self) -> bool:
+        if self.state is not AdapterState.UNLOADED or self.adapter is None:
+            return False
+        folder = self.adapter.path
+        return not ((folder / CONFIG).exists() and any((folder / n).exists() for n in WEIGHTS))
+
+    def as_record(self) -> Json:
+        """One that has a private copy is tried again after a restart, even if it failed to load."""
+        record = {
+            key: getattr(self, key) for key in ("name", "src", "pin", "preload", "fingerprint")
+        }
+        copy_name = self.adapter.path.name if self.adapter else None
+        return {**record, "copy": copy_name, "failure": self.reason}
 
     def move_to(self, state: AdapterState) -> None:
         if state not in _NEXT[self.state]:

@@ -2,36 +2,33 @@
 
 Invariants:
 
-- Changes to one name are made one at a time, and a request for that name waits for those that
-  arrived before it.
-- A name in `entries` is never VETTING or retired. A new registration replaces the old one only
+- The operator's changes to one name are made one at a time, and a request for that name waits for
+  those that arrived before it.
+- A name in `entries` is never VETTING or retired. A new registration replaces a working one only
   once it is known to be sound.
 """
 
 import asyncio
 import contextlib
 import copy
-import dataclasses
-import functools
-import itertools
-import os
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
-from slotwise.adapters import store
-from slotwise.adapters.checkpoint import Checkpoint
-from slotwise.adapters.files import BadAdapterError, read_chat_template
+from slotwise.adapters.copies import Copies
+from slotwise.adapters.files import BadAdapterError
+from slotwise.adapters.preparation import Preparer
 from slotwise.adapters.registration import AdapterState, Registration
 from slotwise.adapters.residency import Residency
-from slotwise.adapters.vetting import unused_template_warning, vet
+from slotwise.adapters.sources import Source, open_source
 from slotwise.common.checks import short_string
-from slotwise.common.errors import EngineDeadError, LoadError, RequestError, show
+from slotwise.common.errors import EngineDeadError, RequestError, show
+from slotwise.common.locks import KeyedLock
 from slotwise.common.logs import label, log
+from slotwise.common.s3 import S3Error
+from slotwise.common.tasks import background
 from slotwise.common.types import Json
 from slotwise.protocol.dialect import UserCode
-from slotwise.protocol.engine import Adapter, BaseLayers, Engine
+from slotwise.protocol.engine import Engine
 from slotwise.protocol.jobs import AdapterChoice
 from slotwise.settings.model import Settings, find_adapters
 
@@ -45,32 +42,32 @@ def _not_found(name: str, why: str = "") -> RequestError:
 class Registry:
     """Maps adapters' names to their current registrations.
 
-    `answered=True` means that DJL has already told the operator 200. A failure is then kept under
-    the name, so that the adapter's callers learn the reason.
+    `answered=True` means that DJL has already told the operator 200. If the name has no working
+    weights, a failure is then kept under it, so that the adapter's callers learn the reason.
     """
 
     def __init__(
         self,
         settings: Settings,
         engine: Engine,
-        files: store.Store,
+        copies: Copies,
         load_code: Callable[[Path], UserCode | None],
     ) -> None:
-        self._settings, self._info, self._files = settings, engine.info, files
-        self._load_code = load_code
+        self._settings, self._copies = settings, copies
+        self._preparer = Preparer(settings, engine.info, copies, load_code)
         self._base_names = {"", "dummy", *settings.served_names}
         capacity = engine.info.adapter_capacity or settings.max_cpu_loras or settings.max_loras
-        self.residency = Residency(engine, capacity, files.delete)
+        self.residency = Residency(engine, capacity, copies.delete)
         self.entries: dict[str, Registration] = {}
-        self._locks: dict[str, asyncio.Lock] = {}
-        self._lock_users: Counter[str] = Counter()
-        self._ids = itertools.count(1)
+        self.on_removed: Callable[[str], None] = lambda name: None
+        self.on_refused: Callable[[], None] = lambda: None
+        self._changes = KeyedLock()
         self._starting = False
 
     async def start(self) -> None:
         """Restore what an earlier worker had, or else register the model directory's adapters."""
         self._starting = True
-        records = self._files.open() if self._settings.enable_lora else None
+        records = self._copies.open() if self._settings.enable_lora else None
         if records is None:
             for folder in find_adapters(self._settings.model_dir):
                 with contextlib.suppress(RequestError):
@@ -86,7 +83,8 @@ class Registry:
         try:
             if copy_name is None:
                 raise BadAdapterError(reason)
-            await self._activate(entry, self._files.path(copy_name))
+            await self._preparer.prepare(entry, self._copies.path(copy_name))
+            await self._preload(entry)
         except BadAdapterError as error:
             if entry.state is AdapterState.VETTING:
                 entry.fail(str(error))
@@ -94,7 +92,11 @@ class Registry:
         log.info("adapter %s restored", label(entry.name))
 
     def close(self) -> None:
-        self._files.close()
+        self._preparer.close()
+        self._copies.close()
+
+    def is_base(self, name: str) -> bool:
+        return name in self._base_names
 
     def knows(self, name: str) -> bool:
         return name in self.entries
@@ -104,7 +106,7 @@ class Registry:
         model = choice.model
         if model is None or model in self._base_names:
             return choice.names or ("",)
-        if model in self.entries or model in self._locks:
+        if model in self.entries or model in self._changes:
             if set(choice.names) - {model}:
                 raise RequestError(
                     f"model names the adapter {show(model)} but the request also names "
@@ -112,20 +114,24 @@ class Registry:
                     param="model",
                 )
             return (model,)
-        if self._settings.enable_lora and not any(choice.names):
-            raise RequestError(
-                f"model {show(model)} is neither a registered adapter nor a name of the base model"
-                f" ({', '.join(self._settings.served_names)}; see option.served_model_name)",
-                404,
-                "model",
-            )
-        return choice.names or ("",)
+        if any(choice.names) or not self._settings.enable_lora:
+            return choice.names or ("",)
+        if self._settings.adapter_store:
+            return (model,)
+        raise RequestError(
+            f"model {show(model)} is neither a registered adapter nor a name of the base model"
+            f" ({', '.join(self._settings.served_names)}; see option.served_model_name)",
+            404,
+            "model",
+        )
 
     async def hold(self, name: str) -> Registration:
         """Return the current registration of `name`, and keep its files until `release`."""
-        if name in self._locks:
-            async with self._exclusive(name):
+        if name in self._changes:
+            async with self._changes.hold(name):
                 pass  # a change that arrived before this request has now been made
+        if name in self.entries and self.entries[name].has_lost_its_copy():
+            await asyncio.shield(background(self._copy_again(name)))
         entry = self.entries.get(name)
         if entry is None:
             raise _not_found(name, "" if self._settings.enable_lora else f": {LORA_OFF}")
@@ -149,10 +155,11 @@ class Registry:
         answered: bool = False,
         roots: Sequence[Path] | None = None,
     ) -> None:
-        async with self._exclusive(name):
-            if name in self.entries and not self.entries[name].failure:
+        async with self._changes.hold(name):
+            old = self.entries.get(name)
+            if old and not (old.failure or old.from_store):
                 raise RequestError(f"adapter {show(name)} is already registered", 409)
-            await self._install(Registration(name, src, pin, preload), answered, roots)
+            await self._install(Registration(name, src, pin, preload, roots=roots), answered)
 
     async def update(
         self,
@@ -165,18 +172,19 @@ class Registry:
         roots: Sequence[Path] | None = None,
     ) -> None:
         """Change the options, and the weights if `src` is new or its files have changed."""
-        async with self._exclusive(name):
+        async with self._changes.hold(name):
             old = self.entries.get(name)
             if old is None:
                 raise _not_found(name)
+            if old.from_store:
+                raise RequestError(
+                    f"adapter {show(name)} is in option.adapter_store; change it there"
+                )
             pin = old.pin if pin is None else pin
             preload = old.preload if preload is None else preload
-            new = Registration(name, src or old.src, pin, preload)
-            current = await asyncio.to_thread(store.fingerprint, Path(new.src))
-            # A folder that has gone is no change, so that the options can still be updated.
-            changed = current != old.fingerprint and os.path.isdir(new.src)
-            if old.failure or new.src != old.src or changed:
-                return await self._install(new, answered, roots)
+            new = Registration(name, src or old.src, pin, preload, roots=roots)
+            if old.failure or new.src != old.src or await _has_changed(old):
+                return await self._install(new, answered)
             try:
                 self._check_options(new)
                 old.pin, old.preload = pin, preload
@@ -186,102 +194,102 @@ class Registry:
                 raise RequestError(f"adapter {show(name)} was not updated: {error}") from None
 
     async def unregister(self, name: str) -> None:
-        async with self._exclusive(name):
+        async with self._changes.hold(name):
             if name not in self.entries:
                 raise _not_found(name)
-            self._retire(self.entries.pop(name))
-            self._record()
+            self.drop(self.entries[name])
             log.info("adapter %s unregistered", label(name))
 
-    @contextlib.asynccontextmanager
-    async def _exclusive(self, name: str) -> AsyncIterator[None]:
-        lock = self._locks.setdefault(name, asyncio.Lock())
-        self._lock_users[name] += 1
+    def drop(self, entry: Registration) -> None:
+        if self.entries.get(entry.name) is entry:
+            self._retire(self.entries.pop(entry.name))
+            self.on_removed(entry.name)
+            if not entry.from_store:
+                self._record()
+
+    async def put(
+        self, entry: Registration, source: Source, replacing: Registration | None
+    ) -> None:
+        """Register an adapter from the store, unless its name has gone to another meanwhile."""
         try:
-            async with lock:
-                yield
-        finally:
-            self._lock_users[name] -= 1
-            if not self._lock_users[name]:
-                del self._locks[name], self._lock_users[name]
+            self._check_options(entry)
+            await self._preparer.prepare(entry, source)
+        except BadAdapterError as error:
+            entry = self._refuse(entry, error)
+        old = self.entries.get(entry.name)
+        if old is replacing and not (entry.failure and old and not old.failure):
+            self._replace(entry)
+        else:
+            self._retire(entry)
 
     def _check_options(self, entry: Registration) -> None:
         if not self._settings.enable_lora:
             raise BadAdapterError(LORA_OFF)
         if short_string("name", entry.name) in self._base_names:
             raise BadAdapterError("that name means the base model")
-        if entry.pin and not entry.preload:
+        if not entry.pin:
+            return
+        if not entry.preload:
             raise BadAdapterError("pin=true needs preload=true")
         slots = min(self._settings.max_loras, self.residency.capacity)
         others = sum(other.pin for other in self.entries.values() if other.name != entry.name)
-        if entry.pin and others + 1 >= slots:
+        if others + 1 >= slots:
             raise BadAdapterError(
                 f"{others + 1} pins would take all {slots} slots of option.max_loras"
             )
 
-    async def _install(
-        self, entry: Registration, answered: bool, roots: Sequence[Path] | None
-    ) -> None:
+    async def _install(self, entry: Registration, answered: bool) -> None:
         try:
             self._check_options(entry)
-            await self._activate(entry, await asyncio.to_thread(self._copy, entry, roots))
+            await self._preparer.prepare(entry, open_source(entry.src))
+            await self._preload(entry)
             self._check_options(entry)  # another pin may have come in meanwhile
         except EngineDeadError:  # not the adapter's fault, so nothing is recorded against it
             self._retire(entry)
             raise
-        except (BadAdapterError, RequestError) as error:
-            if entry.state is AdapterState.VETTING:
-                entry.fail(str(error))
-            self._retire(entry)
-            refused = Registration(entry.name, entry.src)
-            message = refused.fail(str(error)).message
-            log.error("%s", message)
-            if answered:
+        except (BadAdapterError, RequestError, S3Error) as error:
+            refused, old = self._refuse(entry, error), self.entries.get(entry.name)
+            if answered and (old is None or old.failure):
                 self._replace(refused)
-            raise RequestError(message) from None
+            raise RequestError(str(refused.failure)) from None
         self._replace(entry)
-        log.info("adapter %s registered", label(entry.name))
 
-    def _copy(self, entry: Registration, roots: Sequence[Path] | None) -> Path:
-        entry.fingerprint = store.fingerprint(Path(entry.src)) or ""
-        return self._files.copy(Path(entry.src), roots)
-
-    @functools.cached_property
-    def _base_layers(self) -> BaseLayers | None:
-        return self._info.layers or Checkpoint.open(self._settings.model, self._settings.revision)
-
-    def _vet(self, entry: Registration, unvetted: Adapter) -> Adapter:
-        """The private copy is what gets served, so that is what gets vetted."""
-        settings, folder = self._settings, unvetted.path
-        adapter = dataclasses.replace(
-            unvetted,
-            layers=vet(folder, settings, self._base_layers),
-            chat_template=read_chat_template(folder)
-            if settings.use_adapter_chat_template
-            else None,
+    def _refuse(self, entry: Registration, error: Exception) -> Registration:
+        """Discard an unsound registration, and return a FAILED one that has no files."""
+        if entry.state is AdapterState.VETTING:
+            entry.fail(str(error))
+        self._retire(entry)
+        refused = Registration(
+            entry.name, entry.src, fingerprint=entry.fingerprint, from_store=entry.from_store
         )
-        if self._info.vet_adapter:
-            self._info.vet_adapter(adapter)
-        entry.warning = unused_template_warning(folder, settings)
-        if entry.warning:
-            log.warning("adapter %s: %s", label(entry.name), entry.warning)
-        return adapter
+        message, old = refused.fail(str(error)).message, self.entries.get(entry.name)
+        if old and not old.failure:
+            old.refused_fingerprint = entry.fingerprint
+            old.warning = f"its last replacement was refused: {refused.reason}"
+            message += "; its old weights go on serving"
+        log.error("%s", message)
+        self.on_refused()
+        return refused
 
-    async def _activate(self, entry: Registration, folder: Path) -> None:
-        # A new name and id each time, so that vLLM never reuses an old prefix cache or old weights.
-        entry.adapter = Adapter(entry.name, f"slotwise-{folder.name}", next(self._ids), folder)
-        try:
-            entry.adapter = await asyncio.to_thread(self._vet, entry, entry.adapter)
-        except BadAdapterError:
-            raise
-        except Exception as error:  # whatever an adapter's files cause fails that adapter alone
-            raise BadAdapterError(f"the engine cannot load it: {error}") from None
-        try:
-            entry.code = await asyncio.to_thread(self._load_code, folder)
-        except LoadError as error:
-            raise BadAdapterError(str(error)) from None
-        entry.move_to(AdapterState.UNLOADED)
-        await self._preload(entry)
+    async def _copy_again(self, name: str) -> None:
+        """Something has cleaned the temporary folder while the adapter was not loaded."""
+        async with self._changes.hold(name):
+            old = self.entries.get(name)
+            if old is None or not old.has_lost_its_copy():
+                return
+            new = Registration(
+                name, old.src, old.pin, old.preload, roots=old.roots, from_store=old.from_store
+            )
+            try:
+                if not old.from_store and await _has_changed(old):
+                    raise BadAdapterError("its private copy is gone, and its src has changed since")
+                await self._preparer.prepare(new, open_source(new.src))
+            except BadAdapterError as error:
+                self.drop(old)
+                new = self._refuse(new, error)
+            except S3Error as error:
+                raise RequestError(f"adapter {show(name)} was not fetched: {error}", 503) from None
+            self._replace(new)
 
     async def _preload(self, entry: Registration) -> None:
         """Load now, unless that means waiting for running requests; the first use loads it then."""
@@ -299,7 +307,10 @@ class Registry:
         if old := self.entries.get(entry.name):
             self._retire(old)
         self.entries[entry.name] = entry
-        self._record()
+        if not entry.from_store:
+            self._record()
+        if not entry.failure:
+            log.info("adapter %s registered", label(entry.name))
 
     def _retire(self, entry: Registration) -> None:
         entry.retired, entry.pin = True, False
@@ -307,19 +318,19 @@ class Registry:
         self.release(entry)
 
     def _record(self) -> None:
+        """Those from the store are left out, since a restarted worker can fetch them again."""
         if self._settings.enable_lora and not self._starting:
+            kept = [entry for entry in self.entries.values() if not entry.from_store]
             try:
-                self._files.record([_as_record(entry) for entry in self.entries.values()])
+                self._copies.record([entry.as_record() for entry in kept])
             except OSError as error:
                 log.error("adapters will not survive a restart of the worker: %s", error)
 
 
-def _as_record(entry: Registration) -> dict[str, Any]:
-    """One that has a private copy is tried again after a restart, even if it failed to load."""
-    kept = ("name", "src", "pin", "preload", "fingerprint")
-    record = {name: getattr(entry, name) for name in kept}
-    return {
-        **record,
-        "copy": entry.adapter.path.name if entry.adapter else None,
-        "failure": entry.reason,
-    }
+async def _has_changed(entry: Registration) -> bool:
+    """A source that has gone is no change, so that the adapter's options can still be updated."""
+    try:
+        version = await asyncio.to_thread(open_source(entry.src).version)
+    except (BadAdapterError, S3Error):
+        return True  # copying it again gives the operator the reason
+    return version not in (None, entry.fingerprint)

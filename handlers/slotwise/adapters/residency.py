@@ -12,14 +12,15 @@ Invariants:
 """
 
 import asyncio
-import contextvars
-from collections.abc import Callable, Coroutine
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import Any
 
 from slotwise.adapters.registration import AdapterState, Registration
 from slotwise.common.errors import EngineDeadError, describe
 from slotwise.common.logs import label, log
+from slotwise.common.tasks import background
 from slotwise.protocol.engine import Engine
 
 
@@ -30,7 +31,7 @@ class Residency:
         self.on_change: Callable[[], None] = lambda: None
         self._discarded: set[Registration] = set()
         self._engine_calls = asyncio.Lock()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._call_began: float | None = None
 
     def note_use(self, entry: Registration) -> None:
         self.resident[entry] = self.resident.pop(entry)
@@ -44,12 +45,26 @@ class Residency:
             self._start_unloading(victim)
         entry.move_to(AdapterState.LOADING)
         self.resident[entry] = None
-        return self._spawn(self._load(entry))
+        return background(self._load(entry))
 
     def discard(self, entry: Registration) -> None:
         """Unload a registration that no request holds, and delete its private copy."""
         self._discarded.add(entry)
         self._changed()
+
+    def stuck(self, seconds: float) -> str | None:
+        if self._call_began is not None and time.monotonic() - self._call_began > seconds:
+            return f"it has been loading or unloading an adapter for {seconds:g} s"
+        return None
+
+    @contextlib.asynccontextmanager
+    async def _calling_engine(self) -> AsyncIterator[None]:
+        async with self._engine_calls:
+            self._call_began = time.monotonic()
+            try:
+                yield
+            finally:
+                self._call_began = None
 
     def _evictable(self) -> Registration | None:
         def is_idle(entry: Registration) -> bool:
@@ -62,13 +77,6 @@ class Residency:
         idle = filter(is_idle, self.resident)
         return min(idle, key=lambda entry: not entry.retired, default=None)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        # In an empty context, or the task would keep the request that set it off in memory.
-        task = contextvars.Context().run(asyncio.get_running_loop().create_task, work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
-
     def _changed(self) -> None:
         for entry in list(self._discarded):
             if entry.state in (AdapterState.LOADED, AdapterState.DRAINING):
@@ -77,13 +85,13 @@ class Residency:
                 self._discarded.remove(entry)
                 entry.move_to(AdapterState.REMOVED)
                 if entry.adapter:
-                    self._spawn(asyncio.to_thread(self._delete, entry.adapter.path))
+                    background(asyncio.to_thread(self._delete, entry.adapter.path))
         self.on_change()
 
     async def _load(self, entry: Registration) -> None:
         assert entry.adapter
         try:
-            async with self._engine_calls:
+            async with self._calling_engine():
                 await self._engine.load_adapter(entry.adapter)
         except Exception as error:
             del self.resident[entry]
@@ -99,12 +107,12 @@ class Residency:
     def _start_unloading(self, entry: Registration) -> None:
         entry.move_to(AdapterState.UNLOADING)
         del self.resident[entry]
-        self._spawn(self._unload(entry))
+        background(self._unload(entry))
 
     async def _unload(self, entry: Registration) -> None:
         assert entry.adapter
         try:
-            async with self._engine_calls:
+            async with self._calling_engine():
                 await self._engine.unload_adapter(entry.adapter)
         except Exception as error:
             log.warning("adapter %s was not unloaded: %s", label(entry.name), describe(error))

@@ -1,109 +1,149 @@
-"""Private copies of adapters' files, and the list that outlives a restart of the worker."""
+"""option.adapter_store: adapters that are fetched when a request first names them.
 
-import contextlib
-import hashlib
-import json
-import os
-import shutil
-import tempfile
-import uuid
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+A name is unknown, then being fetched, then cached or missing. A cached one is checked for changes
+in the background, and is dropped when it is the least recently used and room is needed.
 
-from slotwise.adapters.files import CONFIG, TEMPLATE_FILES, BadAdapterError, weights_file
-from slotwise.common import processes
-from slotwise.common.errors import LoadError
+Invariants:
 
-_JOURNAL = "registered.json"
+- A name has at most one fetch, which every request for it shares and none can cancel.
+- A request for a cached adapter never waits for the store, even while it is being replaced.
+- An adapter that the operator registered under the same name wins, and is never touched here.
+"""
 
+import asyncio
+import re
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
-def _wanted_files(src: Path) -> list[Path]:
-    """List what serving needs. A training folder also holds optimiser states and checkpoints."""
-    if not src.is_dir():
-        raise BadAdapterError("its src is not a folder on this machine")
-    if not (src / CONFIG).is_file():
-        raise BadAdapterError(f"it has no {CONFIG}")
-    wanted = [src / CONFIG, weights_file(src)]
-    wanted += [src / name for name in TEMPLATE_FILES if (src / name).is_file()]
-    if (src / "model.py").is_file():  # with what it may read from beside itself
-        wanted += [
-            file
-            for file in sorted(src.iterdir())
-            if file.is_file() and file not in wanted and file.stat().st_size < 16 << 20
-        ]
-    return wanted
+from slotwise.adapters.preparation import DOWNLOADS
+from slotwise.adapters.registration import Registration
+from slotwise.adapters.registry import Registry
+from slotwise.adapters.sources import ARCHIVE, Source, is_remote, open_source
+from slotwise.common.errors import RequestError, describe
+from slotwise.common.logs import label, log
+from slotwise.common.s3 import S3Error
+from slotwise.common.tasks import background
+from slotwise.settings.model import Settings
+
+_NAME = re.compile(r"\w[\w.@+=-]{0,127}")  # no slash and no leading dot, so it stays in the store
+_MISS_SECONDS = 10.0
+_MOST_MISSES = 4096
+_LOOKUPS = 8  # at once
 
 
-def fingerprint(src: Path) -> str | None:
-    """Tell whether the files have changed, without reading them. None if they are gone."""
-    try:
-        stats = [file.stat() for file in _wanted_files(src)]
-    except (BadAdapterError, OSError):
-        return None
-    return repr([(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats])
-
-
-class Store:
-    """A folder that belongs to the process `owner`, and is swept away once that has ended.
-
-    Under DJL the owner is the JVM, so a restarted worker finds what its predecessor left.
-    """
-
-    def __init__(self, owner: int, identity: str = "") -> None:
-        self._root = Path(tempfile.gettempdir()) / f"slotwise-{processes.user()}"
-        digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
-        self._folder = self._root / f"{owner}-{processes.started(owner)}-{digest}"
-
-    def open(self) -> list[dict[str, Any]] | None:
-        """Return the registrations that an earlier worker recorded, if there was one."""
-        self._root.mkdir(mode=0o700, exist_ok=True)
-        if self._root.is_symlink() or self._root.stat().st_uid != processes.user():
-            raise LoadError(f"{self._root} belongs to another user; set TMPDIR to another folder")
-        for folder in self._root.iterdir():
-            with contextlib.suppress(ValueError):
-                owner, started, _ = folder.name.split("-")
-                if processes.started(int(owner)) != int(started):
-                    shutil.rmtree(folder, ignore_errors=True)
-        self._folder.mkdir(exist_ok=True)
-        try:
-            records: list[dict[str, Any]] = json.loads((self._folder / _JOURNAL).read_bytes())
-        except FileNotFoundError:
-            return None
-        kept = {_JOURNAL, *(record["copy"] for record in records)}
-        for entry in self._folder.iterdir():
-            if entry.name not in kept:
-                shutil.rmtree(entry, ignore_errors=True)
-        return records
-
-    def path(self, copy: str) -> Path:
-        return self._folder / copy
-
-    def copy(self, src: Path, roots: Sequence[Path] | None) -> Path:
-        """Copy, not link: a link would follow a file that is overwritten in place."""
-        target = self._folder / uuid.uuid4().hex
-        try:
-            files = _wanted_files(src)
-            for file in files:
-                if roots is not None and not any(map(file.resolve().is_relative_to, roots)):
-                    raise BadAdapterError(
-                        f"its {file.name} is a link that leaves the allowed folders"
-                    )
-            target.mkdir(parents=True)
-            for file in files:
-                shutil.copyfile(file, target / file.name)
-        except OSError as error:
-            self.delete(target)
-            raise BadAdapterError(f"its files could not be copied: {error.strerror}") from None
-        return target
-
-    def delete(self, path: Path) -> None:
-        shutil.rmtree(path, ignore_errors=True)
-
-    def record(self, records: list[dict[str, Any]]) -> None:
-        draft = self._folder / f"{_JOURNAL}.new"
-        draft.write_text(json.dumps(records))
-        os.replace(draft, self._folder / _JOURNAL)
+class AdapterStore:
+    def __init__(self, settings: Settings, registry: "Registry") -> None:
+        assert settings.adapter_store
+        self._settings, self._registry = settings, registry
+        self._location, self._roots = settings.adapter_store.rstrip("/"), None
+        if not is_remote(self._location):
+            self._roots = [(settings.model_dir / self._location).resolve()]
+            self._location = str(self._roots[0])
+        self._cached: dict[str, None] = {}  # least recently used first
+        self._misses: dict[str, float] = {}  # when each is forgotten, soonest first
+        self._fetches: dict[str, asyncio.Task[None]] = {}
+        self._lookups = ThreadPoolExecutor(_LOOKUPS, "slotwise-lookup")
+        self._refresher = asyncio.get_running_loop().create_task(self._keep_fresh())
 
     def close(self) -> None:
-        self.delete(self._folder)
+        for task in (self._refresher, *self._fetches.values()):
+            task.cancel()
+        self._lookups.shutdown(wait=False, cancel_futures=True)
+
+    async def hold(self, name: str) -> Registration:
+        """Like `Registry.hold`, but look in the store for a name that is not registered."""
+        while not self._registry.knows(name) and self._may_exist(name):
+            if name not in self._fetches:
+                if len(self._fetches) >= self._settings.max_pending_requests:
+                    raise RequestError(
+                        "the server is busy: too many adapters are being fetched", 429
+                    )
+                self._fetches[name] = background(self._fetch(name))
+            await asyncio.shield(self._fetches[name])
+        if name in self._cached:
+            self._cached[name] = self._cached.pop(name)
+        return await self._registry.hold(name)
+
+    def _may_exist(self, name: str) -> bool:
+        return bool(_NAME.fullmatch(name)) and self._misses.get(name, 0) < time.monotonic()
+
+    def _find(self, name: str) -> tuple[str, Source, str] | None:
+        for src in (f"{self._location}/{name}", f"{self._location}/{name}{ARCHIVE}"):
+            source = open_source(src)
+            if version := source.version():
+                return src, source, version
+        return None
+
+    async def _look_up(self, name: str) -> tuple[str, Source, str] | None:
+        return await asyncio.get_running_loop().run_in_executor(self._lookups, self._find, name)
+
+    def _new_entry(self, name: str, src: str) -> Registration:
+        return Registration(name, src, preload=False, roots=self._roots, from_store=True)
+
+    async def _fetch(self, name: str) -> None:
+        try:
+            found = await self._look_up(name)
+            if found is None:
+                return self._remember_miss(name)
+            self._make_room()
+            await self._registry.put(self._new_entry(name, found[0]), found[1], replacing=None)
+            self._cached[name] = None
+        except S3Error as error:
+            log.error("adapter %s was not fetched: %s", label(name), error)
+            raise RequestError("the adapter store cannot be read; the log says why", 503) from None
+        finally:
+            del self._fetches[name]
+
+    def _remember_miss(self, name: str) -> None:
+        self._misses.pop(name, None)
+        seconds = min(_MISS_SECONDS, self._settings.adapter_store_refresh)
+        self._misses[name] = time.monotonic() + max(seconds, 0.1)
+        if len(self._misses) > _MOST_MISSES:
+            del self._misses[next(iter(self._misses))]
+
+    def _entries(self) -> list[Registration]:
+        """List the cached adapters, and forget those that the operator has replaced or removed."""
+        for name in list(self._cached):
+            entry = self._registry.entries.get(name)
+            if entry is None or not entry.from_store:
+                del self._cached[name]
+        return [self._registry.entries[name] for name in self._cached]
+
+    def _make_room(self) -> None:
+        entries, settings = self._entries(), self._settings
+        count, size = len(entries), sum(entry.bytes for entry in entries)
+        for entry in (*entries, None):
+            if (
+                count < settings.adapter_store_max_adapters
+                and size < settings.adapter_store_max_bytes
+            ):
+                return
+            if entry is None:
+                raise RequestError("the server is busy: every cached adapter is in use", 429)
+            if not entry.holds:
+                self._registry.drop(entry)
+                count, size = count - 1, size - entry.bytes
+
+    async def _keep_fresh(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.adapter_store_refresh)
+            entries = iter(self._entries())
+            # Half of the threads, so that a first request never waits for all of these.
+            await asyncio.gather(*(self._refresh_each(entries) for _ in range(DOWNLOADS // 2)))
+
+    async def _refresh_each(self, entries: Iterator[Registration]) -> None:
+        for old in entries:
+            try:
+                await self._refresh(old)
+            except Exception as error:  # the cached weights go on serving
+                log.warning("adapter %s was not refreshed: %s", label(old.name), describe(error))
+
+    async def _refresh(self, old: Registration) -> None:
+        if old.retired:
+            return
+        found = await self._look_up(old.name)
+        if found is None:
+            self._registry.drop(old)
+        elif found[2] not in (old.fingerprint, old.refused_fingerprint):
+            await self._registry.put(self._new_entry(old.name, found[0]), found[1], replacing=old)

@@ -230,3 +230,7 @@ def unused_template_warning(folder: Path, settings: Settings) -> str | None:
         "it has its own chat template, but its chats use the base model's; "
         "set option.use_adapter_chat_template=true to use the adapter's"
     )
+
+
+def unused_code_warning(settings: Settings) -> str:
+    return f"its model.py is not run: option.adapter_code={settings.adapter_code}"

@@ -54,6 +54,7 @@ class Admitted:
     prompt_text: str | None
     rules: TextRules
     parser: ParserDriver | None
+    most_tokens: int  # its share of what one reply may hold
 
 
 class Admission:
@@ -81,6 +82,7 @@ class Admission:
         _check_repeated_work(job, options)
         priority, cache_salt = options.pop("priority", 0), options.pop("cache_salt", None)
         sampling = self._sampling(options)
+        most_tokens = _most_tokens(job)
         admitted = []
         for index, given in enumerate(job.prompts):
             adapter = adapters[index % len(adapters)]
@@ -108,7 +110,8 @@ class Admission:
                     hints=prompt.chat.hints if prompt.chat else {},
                 )
                 rules, parser = _text_rules(job, prompt), _parser(given, prompt)
-                admitted.append(Admitted(sequence, index, prompt.text, rules, parser))
+                admitted.append(Admitted(sequence, index, prompt.text, rules, parser, most_tokens))
+        _check_prompt_logprobs(job, admitted)
         return admitted
 
     def _check_counts(self, job: GenerateJob, adapters: int) -> None:
@@ -195,6 +198,25 @@ def _parser(given: Prompt, prompt: PreparedPrompt) -> ParserDriver | None:
     if not (isinstance(given, Conversation) and prompt.chat and prompt.chat.new_parser):
         return None
     return ParserDriver(prompt.chat.new_parser(), None if given.parallel_tool_calls else 1)
+
+
+def _most_tokens(job: GenerateJob) -> int:
+    """It is checked as tokens come, since most replies are far shorter than max_tokens allows."""
+    total = limits.OUTPUT_TOKENS
+    if job.logprobs:
+        total = limits.OUTPUT_LOGPROBS // (1 + job.logprobs)
+    return total // (job.sequences_per_prompt * len(job.prompts))
+
+
+def _check_prompt_logprobs(job: GenerateJob, admitted: list[Admitted]) -> None:
+    if job.prompt_logprobs is not None:
+        count = sum(each.sequence.prompt_length for each in admitted) * (1 + job.prompt_logprobs)
+        if count > limits.PROMPT_LOGPROBS:
+            raise RequestError(
+                f"prompt_logprobs asks for {count} logprobs over all the sequences; "
+                f"the limit is {limits.PROMPT_LOGPROBS}",
+                param="prompt_logprobs",
+            )
 
 
 def _size(prompt: Prompt) -> int:

@@ -42,7 +42,7 @@ def serve(
 ) -> None:
     """Serve a model directory without DJL. With option.node_rank above 0, join node 0."""
     from slotwise import app
-    from slotwise.adapters.store import Store
+    from slotwise.adapters.copies import Copies
     from slotwise.hosts.asgi import server
 
     settings = load.for_native_host(model_dir, os.environ)
@@ -65,4 +65,4 @@ def serve(
         )
 
     with progress:
-        server.run(lambda: app.start(settings, Store(os.getpid())), listener, ready)
+        server.run(lambda: app.start(settings, Copies(os.getpid())), listener, ready)

@@ -12,6 +12,7 @@ class RequestContext:
     id: str
     adapter: str | None = None
     additional_information: dict[str, Any] = field(default_factory=dict)
+    tenant: str | None = None  # an on_request hook may set it. None means the adapter
 
 
 CURRENT: ContextVar[RequestContext] = ContextVar("slotwise_request")

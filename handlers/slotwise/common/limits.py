@@ -1,6 +1,8 @@
 """Fixed limits on one request. Each is far above real use and is checked before tokenising."""
 
 NESTING = 64
+JSON_VALUES = 1 << 22
+JSON_CONTAINERS = 1 << 18
 PROMPTS = 256
 SEQUENCES_PER_PROMPT = 128
 SEQUENCES = 1024
@@ -9,6 +11,10 @@ STOP_STRING_LENGTH = 1024
 LIST_OPTION_ITEMS = 1024
 MESSAGES = 10_000
 ID_LENGTH = 256
+# Over all the sequences of a request. A logprob counts once for its token and for each alternative.
+PROMPT_LOGPROBS = 1 << 20
+OUTPUT_LOGPROBS = 1 << 21
+OUTPUT_TOKENS = 1 << 22
 UNSENT_BYTES = 16 << 20
 JSON_AS_TEXT = 1 << 18
 # An engine repeats some work for each sequence, so these bound a size times the sequences.

@@ -10,7 +10,9 @@ import select
 import signal
 import subprocess
 import sys
+import time
 
+_SCAN_SECONDS = 30
 _Process = tuple[int, int]  # an id and a start time, since ids are used again
 
 
@@ -54,41 +56,59 @@ def descendants(roots: set[_Process]) -> set[_Process]:
 
 
 class Reaper:
-    """Start one before the engine. It does nothing where there is no /proc."""
+    """Start one before the engine. It does nothing where there is no /proc.
 
-    def __init__(self) -> None:
+    With `frozen_after`, it also kills this process after that many seconds without a `beat`.
+    """
+
+    def __init__(self, frozen_after: float = 0) -> None:
         self._process = None
         if os.path.isdir("/proc/self"):
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", __file__, str(os.getpid())],
+                [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(frozen_after)],
                 stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 bufsize=0,
                 start_new_session=True,
             )
+            assert self._process.stdin
+            os.set_blocking(self._process.stdin.fileno(), False)
             os.register_at_fork(after_in_child=self._let_go)
 
     def _let_go(self) -> None:
         if self._process and self._process.stdin:
             self._process.stdin.close()
 
-    def settle(self) -> None:
-        """Say that the engine has started its processes, so the reaper may look less often."""
+    def beat(self) -> None:
+        """Say that this process is alive. The first beat also says that the engine has started."""
         if self._process and self._process.stdin:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, ValueError):
                 self._process.stdin.write(b".")
 
 
-def _reap(owner: int) -> None:
+def _reap(owner: int, frozen_after: float) -> None:
     family = {(owner, started(owner) or 0)}
-    pause = 0.25
+    has_beaten, silent_seconds, scanned_at = False, 0.0, 0.0
     while True:
-        family = descendants(family)
+        # While the engine starts, its processes come quickly. After that they rarely change.
+        if not has_beaten or time.monotonic() - scanned_at > _SCAN_SECONDS:
+            family, scanned_at = descendants(family), time.monotonic()
+        pause = 1.0 if has_beaten else 0.25
         if select.select([0], [], [], pause)[0]:
-            if not os.read(0, 1):
+            if not os.read(0, 4096):
                 break
-            pause = 30
+            has_beaten, silent_seconds = True, 0.0
+        elif has_beaten:
+            silent_seconds += (
+                pause  # not by the clock, since the whole machine may have been paused
+            )
+            if 0 < frozen_after < silent_seconds:
+                print(
+                    f"CRITICAL the worker was frozen for {frozen_after:g} s; ending it", flush=True
+                )
+                family = descendants(family)
+                os.kill(owner, signal.SIGKILL)
+                break
     for pid, _ in descendants(family):
         if pid not in (owner, os.getpid()):
             with contextlib.suppress(OSError):
@@ -96,4 +116,4 @@ def _reap(owner: int) -> None:
 
 
 if __name__ == "__main__":
-    _reap(int(sys.argv[1]))
+    _reap(int(sys.argv[1]), float(sys.argv[2]))

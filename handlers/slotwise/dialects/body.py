@@ -12,6 +12,7 @@ from slotwise.common import limits
 from slotwise.common.checks import check_nesting
 from slotwise.common.errors import RequestError, show
 from slotwise.dialects import large_json
+from slotwise.dialects.value_count import check_csv, check_json
 from slotwise.protocol.dialect import RawRequest
 
 _SEND_JSON = "send JSON with the header Content-Type: application/json"
@@ -35,6 +36,7 @@ def _text(data: bytes | bytearray, content_type: str) -> str:
 
 
 def _csv(text: str) -> dict[str, Any]:
+    check_csv(text.encode())
     try:
         rows = list(csv.DictReader(io.StringIO(text, newline="")))
     except csv.Error as error:
@@ -62,8 +64,10 @@ def decode_body(raw: RawRequest, most_bytes: int) -> Any:
     if content_type.startswith("text/csv"):
         return _csv(_text(data, content_type))
     plain = data[0] < 0x80 and ("charset" not in content_type or "utf-8" in content_type)
+    utf8 = data if plain else _text(data, content_type).encode()
+    check_json(utf8)
     try:
-        value = large_json.loads(data) if plain else orjson.loads(_text(data, content_type))
+        value = large_json.loads(utf8)
     except orjson.JSONDecodeError as error:
         if b"\0" in data[:4]:
             raise RequestError("the body looks like UTF-16; send UTF-8") from None

@@ -82,24 +82,30 @@ def read_embeds(name: str, value: Any) -> Tensor:
     return tensor
 
 
-def _decoded(name: str, value: Any) -> Any:
+def _decoded(path: tuple[str, ...], value: Any) -> Any:
+    """`path` is joined only for an error or a tensor, since a key may be very long."""
     if is_wire_tensor(value):
+        name = _name(path)
         tensor = from_wire(name, value)
         if not tensor.is_finite():
             raise RequestError(f"{name} holds NaN or infinity", param=name)
         return tensor.numpy()
     if isinstance(value, dict):
-        return {key: _decoded(f"{name}.{key}", item) for key, item in value.items()}
+        return {key: _decoded((*path, key), item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_decoded(name, item) for item in value]
+        return [_decoded(path, item) for item in value]
     if isinstance(value, int) and not INT64_MIN <= value <= INT64_MAX:
-        raise wrong(name, "within 64 bits", value)
+        raise wrong(_name(path), "within 64 bits", value)
     if value is not None and not isinstance(value, str | int | float):
-        raise wrong(name, "made of JSON values and tensors", value)
+        raise wrong(_name(path), "made of JSON values and tensors", value)
     return value
+
+
+def _name(path: tuple[str, ...]) -> str:
+    return ".".join(key[:64] for key in path)
 
 
 def read_information(name: str, value: Any) -> tuple[Json, Json]:
     """Return the map as it was sent, and the same map with its tensors as numpy arrays."""
     sent = mapping(name, value)
-    return sent, {key: _decoded(f"{name}.{key}", item) for key, item in sent.items()}
+    return sent, {key: _decoded((name, key), item) for key, item in sent.items()}

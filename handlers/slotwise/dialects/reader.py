@@ -9,6 +9,7 @@ from typing import Any
 
 import orjson
 
+from slotwise.common import limits
 from slotwise.common.checks import short_string
 from slotwise.common.context import current_request
 from slotwise.common.errors import RequestError, show
@@ -53,6 +54,9 @@ class Reader:
         self._header_id = next(filter(None, map(raw.headers.get, _ID_HEADERS)), None)
         request_id = self._header_id or raw.host_id or str(uuid.uuid4())
         self.envelope = Envelope(request_id, trace_context=_trace_context(raw.headers))
+        if settings.tenant_header:
+            named = raw.headers.get(settings.tenant_header.lower(), "").strip()
+            self.envelope.tenant = named[: limits.ID_LENGTH] or None
         self._payload: Any = None
         # A decode error is saved, since an input formatter may accept a body that is not JSON.
         self._undecodable: RequestError | None = None

@@ -6,6 +6,8 @@ from slotwise.settings import mode, parallel
 from slotwise.settings.resolve import Resolution
 from slotwise.settings.traps import ADAPTER_RACE, ENTRY_POINT, HEADLESS, MPI_EDIT
 
+SPARE_SLOTS = 16
+
 
 def _check_gpus(resolution: Resolution) -> None:
     """Compare the GPUs that DJL would give a worker with those that the engine would take."""
@@ -40,6 +42,20 @@ def _check_gpus(resolution: Resolution) -> None:
         )
 
 
+def _check_spare_slots(resolution: Resolution) -> None:
+    """While every slot is taken, new requests wait in DJL's own queue, which knows no tenants."""
+    settings, given = resolution.settings, resolution.given
+    asked = [given[name] for name in given if name.startswith("tenant_") or name == "adapter_store"]
+    most = max(settings.max_rolling_batch_size - SPARE_SLOTS, 1)
+    if asked and settings.fair_scheduling and settings.max_pending_requests > most:
+        resolution.findings.warn(
+            asked[0],
+            f"in rolling mode, fair shares need {SPARE_SLOTS} spare slots, or DJL queues requests "
+            f"in the order of their arrival; set option.max_pending_requests to at most {most} and "
+            "option.max_num_seqs below that, or use async mode",
+        )
+
+
 def check_deployment(resolution: Resolution, variables: Mapping[str, str]) -> None:
     """Find what goes wrong only under DJL."""
     settings, decision, findings = resolution.settings, resolution.decision, resolution.findings
@@ -71,6 +87,7 @@ def check_deployment(resolution: Resolution, variables: Mapping[str, str]) -> No
         )
     _check_gpus(resolution)
     if settings.mode == "rolling":
+        _check_spare_slots(resolution)
         if mode.is_true(entries, "option.enable_lora"):
             findings.warn(entries["option.enable_lora"], ADAPTER_RACE)
         if settings.max_rolling_batch_size > 999:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from slotwise.adapters.checkpoint import Checkpoint
 from slotwise.adapters.files import BadAdapterError, weights_file
-from slotwise.adapters.vetting import unused_template_warning, vet
+from slotwise.adapters.vetting import unused_code_warning, unused_template_warning, vet
 from slotwise.common.errors import LoadError
 from slotwise.preflight.deployment import check_deployment
 from slotwise.settings import mode, sources, traps
@@ -30,6 +30,8 @@ def _check_adapters(resolution: Resolution) -> None:
             vet(folder, settings, base, read_values=small)
             if warning := unused_template_warning(folder, settings):
                 findings.warn(source, warning)
+            if settings.adapter_code == "none" and (folder / "model.py").exists():
+                findings.warn(source, unused_code_warning(settings))
         except (BadAdapterError, OSError, LoadError) as error:
             findings.error(source, f"the adapter is unusable: {error}")
 

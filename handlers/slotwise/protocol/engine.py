@@ -107,6 +107,7 @@ class Sequence:
     constraint: Constraint | None = None
     adapter: Adapter | None = None
     priority: int = 0
+    queue_position: int = 0  # set by the scheduler. It orders equal priorities in an engine's queue
     cache_salt: str | None = None
     trace_headers: dict[str, str] | None = None
     extra_args: Json | None = None  # the caller's data for a logits processor
@@ -200,6 +201,7 @@ class EngineInfo:
     max_logprobs: int = 20
     batch_size: int | None = None  # the sequences that it runs at once, if not option.max_num_seqs
     adapter_capacity: int | None = None  # set where the engine holds fewer than max_cpu_loras
+    constraint_libraries: Collection[str] = ()  # of xgrammar and llguidance, those that it may use
     limits: EngineLimits = EngineLimits()
     layers: BaseLayers | None = None  # the loaded model's; without them, the checkpoint's are used
     spell_bad_words: Callable[[list[str]], list[list[int]]] | None = None  # if it has its own rule

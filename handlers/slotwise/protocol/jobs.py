@@ -137,4 +137,5 @@ class Envelope:
     id: str
     alias: str | None = None  # an id in the body, where a header has given another
     adapters: AdapterChoice = field(default_factory=AdapterChoice)
+    tenant: str | None = None  # if a header names it
     trace_context: dict[str, str] | None = None

@@ -18,6 +18,7 @@ from slotwise.protocol.events import (
     TextDelta,
     Token,
 )
+from slotwise.service.tenants import Tenant
 from slotwise.service.watchdog import Progress
 from slotwise.text.detokenizer import Detokenizer
 from slotwise.text.stops import StopStrings
@@ -41,17 +42,19 @@ class Generation:
         self._include_stop = rules.include_stop
         self._detokenizer = Detokenizer(vocabulary, rules.skip_special)
         self._stops = StopStrings(rules.stop, rules.include_stop) if rules.stop else None
-        self._parser = admitted.parser
+        self._parser, self._most_tokens = admitted.parser, admitted.most_tokens
         self._eos_ids: frozenset[int] = frozenset()
         self._error: Exception | None = None
 
-    async def run(self, engine: Engine, progress: Progress, emit: Emit | None) -> None:
+    async def run(
+        self, engine: Engine, progress: Progress, tenant: Tenant, emit: Emit | None
+    ) -> None:
         """Generate to the end. Cancelling this aborts the sequence."""
         self._eos_ids = engine.info.eos_ids
         self.scheduled_at = time.monotonic()
         # The engine calls from a task of its own, where current_request() would be another's.
         in_context: Callable[..., bool] = contextvars.copy_context().run
-        sink = functools.partial(in_context, self._take_step, progress, emit)
+        sink = functools.partial(in_context, self._take_step, progress, tenant, emit)
         progress.running += 1
         try:
             await engine.generate(self.sequence, sink)
@@ -63,9 +66,10 @@ class Generation:
         if not self.output.finished:
             raise RequestError("the engine ended the request without finishing it", 500)
 
-    def _take_step(self, progress: Progress, emit: Emit | None, step: Step) -> bool:
+    def _take_step(self, progress: Progress, tenant: Tenant, emit: Emit | None, step: Step) -> bool:
         """Return whether the sequence has ended. An error is kept for `run` to raise."""
         progress.steps += 1
+        tenant.tokens += len(step.token_ids)
         output = self.output
         try:
             if not output.ids:
@@ -97,6 +101,11 @@ class Generation:
 
     def _events_of(self, token_id: int, step: Step, position: int) -> Events:
         count = len(self.output.ids) + 1
+        if count > self._most_tokens:
+            raise RequestError(
+                f"the reply is too large: with this many sequences and logprobs, each sequence may "
+                f"have {self._most_tokens} tokens"
+            )
         finish = step.finish
         if finish and position < len(step.token_ids) - 1:
             finish = None

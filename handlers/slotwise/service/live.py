@@ -16,7 +16,8 @@ from slotwise.protocol.dialect import Renderer, RequestReader, UserCode
 from slotwise.protocol.events import Output
 from slotwise.service.buffer import ReplyBuffer
 from slotwise.service.generation import Generation
-from slotwise.service.metrics import Outcome
+from slotwise.service.metrics import Outcome, tenant_label
+from slotwise.settings.tenants import UNKNOWN_TENANT
 
 CLOSED = 499  # nginx's "client closed request", which is also used for aborts
 
@@ -25,7 +26,9 @@ class LiveRequest:
     def __init__(self, reader: RequestReader, buffer: ReplyBuffer) -> None:
         self.reader, self.envelope, self.buffer = reader, reader.envelope, buffer
         self.arrived = time.monotonic()
-        self.context = RequestContext(self.envelope.id)
+        self.context = RequestContext(self.envelope.id, tenant=self.envelope.tenant)
+        self.tenant = self.envelope.tenant or UNKNOWN_TENANT  # as far as it is known yet
+        self.pending_as: str | None = None
         # One for all prompts, or one for each. None is the base model.
         self.adapters: list[Registration | None] = []
         self.code: UserCode | None = None
@@ -88,6 +91,7 @@ class LiveRequest:
         return Outcome(
             id=label(self.context.id),
             adapter=self.adapter_label,
+            tenant=tenant_label(self.tenant),
             status=error.status if error else 200,
             finish=finish,
             prompt_tokens=sum({out.prompt.index: out.prompt.length for out in outputs}.values()),

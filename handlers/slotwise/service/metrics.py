@@ -1,12 +1,22 @@
 """What is recorded when a request ends: one log line, and the same facts for Prometheus."""
 
-from collections.abc import Callable
+import contextlib
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
-from slotwise.common.logs import log
+from slotwise.common.logs import label, log
+from slotwise.service.tenants import Tenants
+from slotwise.settings.tenants import BASE_TENANT, UNKNOWN_TENANT
 
+OTHERS = "(other)"
+MOST_TENANTS = 100  # that have series of their own
+_IDLE_SECONDS = 3600.0  # after which a tenant gives its series up to a new one
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 480)
 
 
@@ -14,6 +24,7 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120
 class Outcome:
     id: str
     adapter: str | None
+    tenant: str
     status: int
     finish: str
     prompt_tokens: int
@@ -23,55 +34,125 @@ class Outcome:
     total_seconds: float
     error: str | None = None
     prompt: str | None = None
+    adapter_is_gone: bool = False
+
+
+class Listener(Protocol):
+    """A host that publishes metrics in a way of its own."""
+
+    def request_ended(self, outcome: Outcome) -> None: ...
+
+    def adapter_refused(self) -> None: ...
 
 
 def _milliseconds(seconds: float | None) -> float | None:
     return None if seconds is None else round(seconds * 1000, 1)
 
 
+def _log(outcome: Outcome) -> None:
+    facts = {
+        "id": outcome.id,
+        "adapter": outcome.adapter,
+        "status": outcome.status,
+        "finish": outcome.finish,
+        "prompt_tokens": outcome.prompt_tokens,
+        "output_tokens": outcome.output_tokens,
+        "queue_ms": _milliseconds(outcome.queue_seconds),
+        "ttft_ms": _milliseconds(outcome.first_token_seconds),
+        "total_ms": _milliseconds(outcome.total_seconds),
+    }
+    if outcome.status == 429 or outcome.tenant not in (
+        outcome.adapter,
+        BASE_TENANT,
+        UNKNOWN_TENANT,
+    ):
+        facts["tenant"] = outcome.tenant
+    if outcome.error:
+        facts["error"] = outcome.error
+    if outcome.prompt is not None:
+        facts["prompt"] = outcome.prompt
+    log.info("request", extra={"facts": facts})
+
+
+class _TenantSeries(Collector):
+    """Callers choose tenants' names, so only so many get series. The rest share one."""
+
+    def __init__(self, tenants: Tenants, registry: CollectorRegistry) -> None:
+        self._tenants = tenants
+        self._last_seen: dict[str, float] = {}  # the longest idle first
+        self._tokens = Counter(
+            "slotwise_tenant_tokens", "Prompt and output tokens", ["tenant"], registry=registry
+        )
+        registry.register(self)
+
+    def _series_of(self, tenant: str) -> str:
+        seen, now = self._last_seen, time.monotonic()
+        if seen.pop(tenant, None) is None and len(seen) >= MOST_TENANTS:
+            oldest = next(iter(seen))
+            if now - seen[oldest] < _IDLE_SECONDS:
+                return OTHERS
+            del seen[oldest]
+            self._tokens.remove(oldest)
+        seen[tenant] = now
+        self._tokens.labels(tenant)
+        return tenant
+
+    def add_tokens(self, tenant: str, count: int) -> None:
+        self._tokens.labels(self._series_of(tenant)).inc(count)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        counts = {name: [0, 0] for name in self._last_seen}
+        for tenant in self._tenants.active:
+            both = counts.setdefault(self._series_of(tenant_label(tenant.name)), [0, 0])
+            both[0] += tenant.running
+            both[1] += tenant.waiting
+        kinds = (("running", "Sequences in the engine"), ("waiting", "Sequences in the queue"))
+        for index, (kind, text) in enumerate(kinds):
+            family = GaugeMetricFamily(f"slotwise_tenant_{kind}_sequences", text, labels=["tenant"])
+            for name, both in counts.items():
+                family.add_metric([name], both[index])
+            yield family
+
+
+def tenant_label(name: str) -> str:
+    return name if name in (BASE_TENANT, UNKNOWN_TENANT) else label(name)
+
+
 class Recorder:
-    def __init__(self, pending: Callable[[], float]) -> None:
+    def __init__(self, pending: Callable[[], float], tenants: Tenants) -> None:
         self.registry = registry = CollectorRegistry()
-        self.listeners: list[Callable[[Outcome], None]] = []
+        self.listeners: list[Listener] = []
 
         def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(f"slotwise_{name}", text, ("adapter", *labels), registry=registry)
+            return Counter(f"slotwise_{name}", text, labels, registry=registry)
 
         def histogram(name: str, text: str) -> Histogram:
             return Histogram(
                 f"slotwise_{name}_seconds", text, ["adapter"], registry=registry, buckets=_SECONDS
             )
 
-        self._requests = counter("requests", "Finished requests", "status", "finish_reason")
-        self._prompt = counter("prompt_tokens", "Prompt tokens")
-        self._output = counter("output_tokens", "Generated tokens")
+        self._requests = counter(
+            "requests", "Finished requests", "adapter", "status", "finish_reason"
+        )
+        self._prompt = counter("prompt_tokens", "Prompt tokens", "adapter")
+        self._output = counter("output_tokens", "Generated tokens", "adapter")
+        self._refused = counter("adapters_refused", "Registrations and replacements that failed")
         self._queue = histogram("queue", "From arrival until the engine began")
         self._first = histogram("time_to_first_token", "From arrival until the first token")
         self._total = histogram("request", "From arrival until the end")
-        Gauge("slotwise_pending_requests", "Running or waiting", registry=registry).set_function(
-            pending
-        )
+        gauge = Gauge("slotwise_pending_requests", "Running or waiting", registry=registry)
+        gauge.set_function(pending)
+        self._by_tenant = _TenantSeries(tenants, registry)
+        self._endings: dict[str, set[tuple[int, str]]] = {}  # each adapter's series of `_requests`
 
     def record(self, outcome: Outcome) -> None:
-        facts = {
-            "id": outcome.id,
-            "adapter": outcome.adapter,
-            "status": outcome.status,
-            "finish": outcome.finish,
-            "prompt_tokens": outcome.prompt_tokens,
-            "output_tokens": outcome.output_tokens,
-            "queue_ms": _milliseconds(outcome.queue_seconds),
-            "ttft_ms": _milliseconds(outcome.first_token_seconds),
-            "total_ms": _milliseconds(outcome.total_seconds),
-        }
-        if outcome.error:
-            facts["error"] = outcome.error
-        if outcome.prompt is not None:
-            facts["prompt"] = outcome.prompt
-        log.info("request", extra={"facts": facts})
-
-        # Callers can mix adapters in endless ways, and each label value costs memory for good.
-        adapter = "(mixed)" if "," in (outcome.adapter or "") else outcome.adapter or ""
+        _log(outcome)
+        adapter = outcome.adapter or ""
+        if "," in adapter:  # callers can mix adapters in endless ways
+            adapter = "(mixed)"
+        elif outcome.adapter_is_gone:
+            adapter = "(removed)"
+        self._endings.setdefault(adapter, set()).add((outcome.status, outcome.finish))
         self._requests.labels(adapter, outcome.status, outcome.finish).inc()
         self._total.labels(adapter).observe(outcome.total_seconds)
         if outcome.queue_seconds is not None and outcome.first_token_seconds is not None:
@@ -79,5 +160,21 @@ class Recorder:
             self._output.labels(adapter).inc(outcome.output_tokens)
             self._queue.labels(adapter).observe(outcome.queue_seconds)
             self._first.labels(adapter).observe(outcome.first_token_seconds)
+            self._by_tenant.add_tokens(
+                outcome.tenant, outcome.prompt_tokens + outcome.output_tokens
+            )
         for listener in self.listeners:
-            listener(outcome)
+            listener.request_ended(outcome)
+
+    def note_refused_adapter(self) -> None:
+        self._refused.inc()
+        for listener in self.listeners:
+            listener.adapter_refused()
+
+    def forget_adapter(self, name: str) -> None:
+        adapter = label(name)
+        for ending in self._endings.pop(adapter, ()):
+            self._requests.remove(adapter, *ending)
+        for metric in (self._prompt, self._output, self._queue, self._first, self._total):
+            with contextlib.suppress(KeyError):
+                metric.remove(adapter)

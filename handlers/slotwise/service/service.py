@@ -6,6 +6,7 @@ import math
 
 from slotwise.adapters.registry import Registry
 from slotwise.admission.admission import Admission
+from slotwise.admission.constraint_guard import ConstraintGuard
 from slotwise.common import limits, logs
 from slotwise.common.context import CURRENT
 from slotwise.common.errors import EngineDeadError, RequestError, describe
@@ -19,6 +20,7 @@ from slotwise.service.intake import Intake
 from slotwise.service.live import CLOSED, LiveRequest
 from slotwise.service.metrics import Recorder
 from slotwise.service.pacing import Pacer
+from slotwise.service.pending import Pending
 from slotwise.service.scheduler import Scheduler
 from slotwise.service.watchdog import Watchdog
 from slotwise.service.workers import Workers
@@ -43,16 +45,19 @@ class Service:
         self.dialects, self.adapters = dialects, adapters
         self._loop = asyncio.get_running_loop()
         self._workers = Workers()
-        self._intake = Intake(adapters, code, self._workers)
+        self._intake = Intake(settings, adapters, code, self._workers)
         self._admission = Admission(engine.info, settings)
-        self.scheduler = Scheduler(
-            engine.info.batch_size or settings.batch_size, adapters.residency
-        )
+        self._constraints = ConstraintGuard(engine.info.constraint_libraries)
+        batch_size = engine.info.batch_size or settings.batch_size
+        self.scheduler = Scheduler(settings, batch_size, adapters.residency)
         self._pacer = Pacer(settings.max_stream_delay)
         self._live: set[LiveRequest] = set()
-        self._pending: set[LiveRequest] = set()  # the live ones that count against the bound
-        self.recorder = Recorder(lambda: len(self._pending))
+        self._pending = Pending(settings)
+        self.recorder = Recorder(self._pending.__len__, self.scheduler.tenants)
+        adapters.on_removed = self.recorder.forget_adapter
+        adapters.on_refused = self.recorder.note_refused_adapter
         self.watchdog = Watchdog(engine, settings.stall_timeout)
+        self.watchdog.probes += self._workers.stuck, adapters.residency.stuck
         self.watchdog.listeners.append(self.stop_all)
 
     def submit(self, raw: RawRequest, buffer: ReplyBuffer) -> LiveRequest:
@@ -76,7 +81,9 @@ class Service:
         self.stop_all(RequestError("the server is shutting down", 503))
         if tasks := [live.task for live in self._live if live.task]:
             await asyncio.wait(tasks, timeout=2)
+        self._intake.close()
         self._workers.close()
+        self._constraints.close()
         await self.engine.close()
         self.adapters.close()
 
@@ -85,6 +92,7 @@ class Service:
         CURRENT.set(live.context)
         if abort := await self._decode(live):
             return self._abort(live, abort)
+        self._intake.identify(live)
         self._count_as_pending(live)
         job = await self._intake.read(live)
         await self._admit(live, job)
@@ -95,32 +103,30 @@ class Service:
     async def _decode(self, live: LiveRequest) -> Abort | None:
         if live.is_large:  # an abort is small, so a large body can get its 429 undecoded
             self._count_as_pending(live)
-        return await self._workers.run(live.reader.decode, on_thread=live.is_large)
+        return await self._workers.admission.run(live.reader.decode, on_thread=live.is_large)
 
     def _abort(self, live: LiveRequest, abort: Abort) -> bytes:
         error = RequestError("the request was aborted by its id", CLOSED)
         requests = sequences = 0
-        for other in self._pending - {live}:
-            if abort.target in (other.envelope.id, other.envelope.alias) and other.stop(error):
+        for other in self._pending:
+            named = abort.target in (other.envelope.id, other.envelope.alias)
+            if named and other is not live and other.stop(error):
                 requests += 1
                 sequences += sum(not output.finished for output in other.outputs)
         live.set_headers()
         return live.reader.abort_body(requests, sequences)
 
-    def _count_as_pending(self, live: LiveRequest) -> None:
+    def _count_as_pending(self, live: LiveRequest, sequences: int = 0) -> None:
         if self.watchdog.failure:
             raise RequestError(self.watchdog.failure.message, 503)
-        most = self.settings.max_pending_requests
-        if live not in self._pending and len(self._pending) >= most:
-            raise RequestError(
-                f"the server is busy: {most} requests are pending (option.max_pending_requests)",
-                429,
-            )
-        self._pending.add(live)
+        self._pending.count(live, sequences)
 
     async def _admit(self, live: LiveRequest, job: GenerateJob) -> None:
         if job.timeout and job.timeout < (self.settings.request_timeout or math.inf):
             live.expire_after(job.timeout)
+        self._count_as_pending(
+            live, min(len(job.prompts) * job.sequences_per_prompt, limits.SEQUENCES)
+        )
         adapters = [entry.adapter if entry else None for entry in live.adapters]
         hook = live.code.logits_hook if live.code else None
 
@@ -130,7 +136,8 @@ class Service:
             return [Generation(index, each, vocabulary) for index, each in enumerate(admitted)]
 
         slow = live.is_large or isinstance(job.prompts[0], Conversation)
-        live.generations = await self._workers.run(admit, on_thread=slow)
+        live.generations = await self._workers.admission.run(admit, on_thread=slow)
+        await self._constraints.check(live.generations[0].sequence.constraint, live.tenant)
 
     async def _generate(self, live: LiveRequest) -> None:
         """Run every sequence to its end. If one fails, the others are aborted."""
@@ -157,8 +164,8 @@ class Service:
         self, live: LiveRequest, generation: Generation, emit: Emit | None
     ) -> None:
         entry = live.adapters[generation.output.prompt.index % len(live.adapters)]
-        async with self.scheduler.place(entry, generation.sequence.priority):
-            await generation.run(self.engine, self.watchdog.progress, emit)
+        async with self.scheduler.place(generation.sequence, live.tenant, entry) as tenant:
+            await generation.run(self.engine, self.watchdog.progress, tenant, emit)
 
     def _emitter(self, live: LiveRequest, renderer: Renderer) -> Emit:
         buffer, record, write = live.buffer, renderer.record, self._pacer.write
@@ -179,7 +186,7 @@ class Service:
         scored = sum(len(output.tops) + len(output.prompt.logprobs or ()) for output in outputs)
         large = scored > 256 or len(outputs) > 8 or len(outputs[0].ids) > 2048
         on_thread = large and not live.renderer.streams
-        return await self._workers.run(live.renderer.end, outputs, on_thread=on_thread)
+        return await self._workers.admission.run(live.renderer.end, outputs, on_thread=on_thread)
 
     def _failure(self, live: LiveRequest, task: "asyncio.Task[bytes]") -> RequestError | None:
         error = task.exception() if not task.cancelled() else live.stopped_by
@@ -197,9 +204,10 @@ class Service:
     def _finish(self, live: LiveRequest, task: "asyncio.Task[bytes]") -> None:
         CURRENT.set(live.context)
         self._live.discard(live)
-        self._pending.discard(live)
+        self._pending.remove(live)
         error = self._failure(live, task)
         outcome = live.outcome(error, self.settings.log_prompts)
+        outcome.adapter_is_gone = any(e and not self.adapters.knows(e.name) for e in live.adapters)
         if error and self.settings.legacy_error_status and error.status not in _KEEPS_ITS_STATUS:
             error.status = 424
         if error is None:

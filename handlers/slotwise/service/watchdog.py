@@ -1,4 +1,4 @@
-"""Notices an engine that has died, or that takes requests and returns nothing."""
+"""Notices an engine that has died or returns nothing, and threads that are stuck for good."""
 
 import asyncio
 from collections.abc import Callable
@@ -21,6 +21,8 @@ class Watchdog:
         self.progress = Progress()
         self.failure: EngineDeadError | None = None
         self.listeners: list[Callable[[EngineDeadError], object]] = []
+        # Each is given the timeout, and says what has been stuck for that long, if anything has.
+        self.probes: list[Callable[[float], str | None]] = []
         self._task = asyncio.get_running_loop().create_task(self._watch())
 
     async def healthy(self) -> bool:
@@ -51,6 +53,9 @@ class Watchdog:
             # Ticks, not the clock: time in which this loop was blocked is not the engine's fault.
             silent = silent + tick if self.progress.running and self.progress.steps == seen else 0.0
             seen = self.progress.steps
+            for probe in self.probes if self._stall_timeout else ():
+                if stuck := probe(self._stall_timeout):
+                    self.declare(EngineDeadError(f"{stuck} (option.stall_timeout)"))
             if 0 < self._stall_timeout < silent:
                 silent = 0.0
                 reason = f"no token for {self._stall_timeout:g} s (option.stall_timeout)"

@@ -4,7 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-_SECRET_KEY = re.compile(r"(?<!per_)token$|secret|passw|api_?key|access_?key|credential", re.I)
+_SECRET_KEY = re.compile(
+    r"(?<!per_)token$|secret|passw|api_?key|admin_?key|access_?key|credential", re.I
+)
 _SECRET_TEXT = [
     (re.compile(r"(?<=://)[^/@\s]+(?=@)"), "***"),
     (re.compile(r"\bhf_[A-Za-z0-9]{20,}"), "***"),

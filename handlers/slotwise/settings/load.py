@@ -87,8 +87,9 @@ def from_djl(properties: Mapping[str, Any], asynchronous: bool) -> Settings:
         )
     if settings.mode == "rolling" and settings.enable_lora:
         findings.warn(None, traps.ADAPTER_RACE)
-    if settings.api_key:
-        findings.warn(None, "option.api_key has no effect under DJL: requests are not checked")
+    for name in ("api_key", "admin_key"):
+        if getattr(settings, name):
+            findings.warn(None, f"option.{name} has no effect under DJL: requests are not checked")
     return _accept(resolution)
 
 
@@ -110,10 +111,6 @@ def for_native_host(path: Path, variables: Mapping[str, str]) -> Settings:
     decision = mode.predict(entries)
     resolution = resolve(entries, decision, model_dir, findings, fallback=first_installed())
     traps.check_reading(entries, findings)
-    if (resolution.settings.model_id or "").startswith("s3://"):
-        findings.error(
-            resolution.given["model_id"], "only DJL downloads from S3; copy the model to a folder"
-        )
     has_weights = any((model_dir / name).is_file() for name in ("config.json", "params.json"))
     if not (resolution.settings.model_id or has_weights or findings.errors):
         findings.error(None, f"{model_dir} has no config.json; set option.model_id")

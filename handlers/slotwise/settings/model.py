@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
 from slotwise.common.errors import LoadError
+from slotwise.settings.tenants import PerTenant
 
 Mode = Literal["rolling", "async", "dynamic"]  # how DJL carries bytes
 ReplyStyle = Literal["rolling", "tgi", "async", "dynamic"]  # which of LMI's shapes and defaults
@@ -36,6 +37,12 @@ def _token_count(value: Any) -> Any:
     return int(float(value[:-1]) * scale) if scale else value
 
 
+def _per_tenant(text: str | None) -> str | None:
+    PerTenant.parse(text, 1)
+    return text
+
+
+_PerTenant = Annotated[str | None, AfterValidator(_per_tenant)]
 _Lower = BeforeValidator(_lower)
 _Count = Annotated[int, Field(ge=1)]
 _Tokens = Annotated[_Count | None, BeforeValidator(_token_count)]
@@ -51,7 +58,9 @@ class Options(BaseModel):
 
     model_config = ConfigDict(protected_namespaces=(), allow_inf_nan=False)
 
-    model_id: str | None = _about(None, "A hub id or a folder. Unset, the model directory itself.")
+    model_id: str | None = _about(
+        None, "A hub id, a folder or `s3://`. Unset, the model directory itself."
+    )
     revision: str | None = _about(None, "The hub revision.")
     trust_remote_code: bool = _about(False, "Run the code that comes with the model.")
     hf_token: SecretStr | None = _about(None, "A hub token; `HF_TOKEN` works too.")
@@ -72,7 +81,7 @@ class Options(BaseModel):
         None, "Sequences that the engine runs at once. Unset, `max_rolling_batch_size`."
     )
 
-    enable_lora: bool = _about(False, "On by itself when the model directory has `adapters/`.")
+    enable_lora: bool = _about(False, "On by itself with `adapters/` or `adapter_store`.")
     max_loras: _Count = _about(4, "Adapters in one batch.")
     max_cpu_loras: _Count | None = _about(None, "Adapters in memory. Unset, `max_loras`.")
     max_lora_rank: _Count = _about(16, "The highest rank that an adapter may have.")
@@ -80,7 +89,35 @@ class Options(BaseModel):
         False, "Render an adapter's chats with the template in its own folder, if it has one."
     )
     adapter_roots: str | None = _about(
-        None, "Native host: more folders, comma-separated, that an adapter's `src` may be in."
+        None,
+        "Native host: more places, comma-separated, that an adapter's `src` may be in. "
+        "Each is a folder, `s3://bucket/prefix/` or `hf://organisation/`.",
+    )
+    adapter_code: Annotated[Literal["local", "none", "all"], _Lower] = _about(
+        "local", "Whose model.py runs. `local` leaves out adapters from the store, S3 and the hub."
+    )
+    adapter_store: str | None = _about(
+        None, "`s3://bucket/prefix/` or a folder, in which an unknown adapter is looked for."
+    )
+    adapter_store_refresh: float = _about(60, "Seconds between checks for a change.", gt=0)
+    adapter_store_max_adapters: _Count = _about(512, "Adapters from the store that are kept.")
+    adapter_store_max_bytes: _Count = _about(16 << 30, "The disk space that those may take.")
+    adapter_max_bytes: _Count = _about(2 << 30, "The largest adapter that is fetched.")
+
+    fair_scheduling: bool = _about(True, "`false` gives the engine each sequence as it arrives.")
+    tenant_header: str | None = _about(
+        None,
+        "A header or custom attribute that names the tenant. Unset, the tenant is the adapter.",
+    )
+    tenant_weights: _PerTenant = _about(None, "Shares of the tokens, such as `gold=3, *=1`.")
+    tenant_max_running: _PerTenant = _about(
+        None, "A tenant's sequences in the engine, such as `16` or `gold=64, *=16`."
+    )
+    tenant_max_pending: _PerTenant = _about(
+        None, "A tenant's sequences running or waiting before a 429, written the same way."
+    )
+    priority_scope: Annotated[Literal["global", "tenant"], _Lower] = _about(
+        "global", "`tenant` lets a request's `priority` order only its own tenant's requests."
     )
 
     served_model_name: str = _about("lmi", "Names of the base model, comma- or space-separated.")
@@ -121,6 +158,7 @@ class Options(BaseModel):
     request_timeout: float = _about(0, "Seconds that a request may take; 0 is no limit.", ge=0)
     enable_abort: bool = _about(False, 'Accept the body `{"abort": "ID"}`.')
     max_pending_requests: _Count = _about(2048, "Requests running or waiting before a 429.")
+    max_pending_sequences: _Count = _about(16384, "The same bound on their sequences.")
     max_request_bytes: _Count = _about(64 << 20, "The largest body.")
     stall_timeout: float = _about(
         120, "Seconds with work but no token before the engine counts as dead; 0 is never.", ge=0
@@ -130,6 +168,9 @@ class Options(BaseModel):
     )
     api_key: SecretStr | None = _about(
         None, "Native host: the bearer token for every route but `/ping` and `/health`."
+    )
+    admin_key: SecretStr | None = _about(
+        None, "Native host: the bearer token for the `/adapters` routes, in place of `api_key`."
     )
     log_format: Annotated[Literal["text", "json"], _Lower] = _about("text", "The log's format.")
     log_prompts: bool = _about(False, "Add the prompt to each request's log line.")

@@ -259,7 +259,7 @@ def resolve(
     given = resolver.given
     if "max_rolling_batch_size" not in given and decision.batch_name in ("vllm", "trtllm"):
         settings.max_rolling_batch_size = 256
-    if "enable_lora" not in given and find_adapters(model_dir):
+    if "enable_lora" not in given and (settings.adapter_store or find_adapters(model_dir)):
         settings.enable_lora = True
     resolution = Resolution(settings, decision, findings, entries, given)
     _check_together(resolution)

@@ -79,7 +79,7 @@ class Batch:
             most_tokens,
             prefill_tokens,
         )
-        self._waiting: list[tuple[int, int, Row]] = []
+        self._waiting: list[tuple[tuple[int, int, int], Row]] = []
         self._order = itertools.count()
         self._prefilling: Row | None = None
         self._rows: list[Row] = []
@@ -90,7 +90,8 @@ class Batch:
         return len(self._waiting) + bool(self._prefilling) + len(self._rows)
 
     def add(self, row: Row) -> None:
-        heapq.heappush(self._waiting, (row.sequence.priority, next(self._order), row))
+        order = row.sequence.priority, row.sequence.queue_position, next(self._order)
+        heapq.heappush(self._waiting, (order, row))
 
     def remove(self, row: Row) -> None:
         row.closed, row.cache = True, None
@@ -102,7 +103,7 @@ class Batch:
             self._rows[index] = self._rows[-1]
             self._rows.pop()
         else:
-            self._waiting = [item for item in self._waiting if item[2] is not row]
+            self._waiting = [item for item in self._waiting if item[1] is not row]
             heapq.heapify(self._waiting)
 
     def take_outbox(self) -> list[tuple[Inbox, Step | RequestError]]:
@@ -111,10 +112,10 @@ class Batch:
 
     def _next_to_prefill(self) -> Row | None:
         if self._prefilling is None and self._waiting and len(self._rows) < self._most_rows:
-            rows = [*self._rows, self._waiting[0][2]]
+            rows = [*self._rows, self._waiting[0][1]]
             # Padding is real memory: every row is as wide as the widest may become.
             if len(rows) == 1 or len(rows) * max(row.width for row in rows) <= self._most_tokens:
-                row = self._prefilling = heapq.heappop(self._waiting)[2]
+                row = self._prefilling = heapq.heappop(self._waiting)[1]
                 row.queued, row.cache = time.monotonic() - row.arrived, transformers.DynamicCache()
         return self._prefilling
 
@@ -203,7 +204,7 @@ class Batch:
         self.remove(row)
 
     def fail_everything(self, error: RequestError) -> None:
-        waiting = [row for _, _, row in self._waiting]
+        waiting = [row for _, row in self._waiting]
         for row in filter(None, [*self._rows, self._prefilling, *waiting]):
             self._outbox.append((row.inbox, error))
 

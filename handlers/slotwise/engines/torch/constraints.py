@@ -2,6 +2,7 @@
 
 import functools
 import json
+import time
 from collections.abc import Collection
 from typing import Any
 
@@ -10,14 +11,26 @@ import torch
 from slotwise.common.errors import RequestError
 from slotwise.protocol.jobs import Constraint
 
+# Every row waits for each mask. A mask may take this much CPU time on average, and a burst more.
+_MASK_SECONDS, _MASK_BURST_SECONDS = 0.005, 1.0
+
 
 class Matcher:
     def __init__(self, matcher: Any, source: str) -> None:
         self._matcher, self._source = matcher, source
+        self._seconds_left = _MASK_BURST_SECONDS
 
     def restrict(self, logits: torch.Tensor) -> None:
+        began = time.thread_time()
         allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
         self.check()
+        self._seconds_left += _MASK_SECONDS - (time.thread_time() - began)
+        self._seconds_left = min(self._seconds_left, _MASK_BURST_SECONDS)
+        if self._seconds_left < 0:
+            raise RequestError(
+                f"{self._source} takes too long to check each token; make it less ambiguous",
+                param=self._source,
+            )
         logits.masked_fill_((allowed[: len(logits)] == 0).to(logits.device), float("-inf"))
 
     def accept(self, token: int) -> bool:
@@ -47,14 +60,10 @@ class ConstraintCompiler:
         """It may take a while, so call it off the event loop."""
         from llguidance import LLMatcher, grammar_from
 
-        refused = {"structural_tag"} & {constraint.kind} or {"disable_additional_properties"} & set(
-            constraint.options
-        )
-        if refused:
-            raise RequestError(
-                f"{refused.pop()} is refused: the torch engine does not support it",
-                param=constraint.source,
-            )
+        for name in ("structural_tag", "disable_additional_properties"):
+            if name == constraint.kind or name in constraint.options:
+                message = f"{name} is refused: the torch engine does not support it"
+                raise RequestError(message, param=constraint.source)
         try:
             if constraint.kind in ("json", "json_object"):
                 schema = constraint.value if constraint.kind == "json" else {"type": "object"}

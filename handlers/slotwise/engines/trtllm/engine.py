@@ -88,6 +88,7 @@ class TrtllmEngine:
         tokenizer = getattr(llm.tokenizer, "tokenizer", llm.tokenizer)
         options, refusals = sampling.honoured(profile, values)
         self._lora_modules = getattr(values.get("lora_config"), "lora_target_modules", None)
+        backend = values.get("guided_decoding_backend")
         self.info = EngineInfo(
             name="trtllm",
             tokenizer=tokenizer,
@@ -101,6 +102,7 @@ class TrtllmEngine:
             model_config=config,
             vet_adapter=self._vet,
             max_logprobs=profile.max_logprobs,
+            constraint_libraries=[backend] if backend else [],
             batch_size=_batch_size(values),
         )
         self._planner = parts.Planner(profile, self.info, compat.longest_prefill(profile, llm))

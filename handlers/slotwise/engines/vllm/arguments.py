@@ -37,6 +37,8 @@ def _values(settings: Settings) -> dict[str, Any]:
         "served_model_name": json.dumps(settings.served_names),
         "reasoning_parser": settings.reasoning_parser if settings.enable_reasoning else None,
     }
+    if settings.fair_scheduling:  # so that it honours a sequence's queue_position
+        values["scheduling_policy"] = "priority"
     if settings.lmcache_config_file:
         file = settings.model_dir / settings.lmcache_config_file
         if not file.is_file():

@@ -27,6 +27,7 @@ _MOST_LOGPROBS = 1024  # where vLLM is told to allow any number
 class VllmEngine:
     def __init__(self, settings: Settings, llm: Any, no_prompt_logprobs: str | None) -> None:
         self.llm, self._stall_timeout = llm, settings.stall_timeout
+        self._by_priority = llm.vllm_config.scheduler_config.policy == "priority"
         config, tokenizer = llm.model_config, llm.renderer.tokenizer
         if tokenizer is None:
             raise LoadError("option.skip_tokenizer_init is refused: replies are made of text")
@@ -37,7 +38,7 @@ class VllmEngine:
         defaults.update(
             max_new_tokens=defaults.pop("max_tokens", None), do_sample=own.get("do_sample")
         )
-        options, refusals = sampling.honoured(llm.vllm_config, no_prompt_logprobs)
+        options, refusals = sampling.honoured(settings, llm.vllm_config, no_prompt_logprobs)
         self.info = EngineInfo(
             name="vllm",
             tokenizer=tokenizer,
@@ -52,6 +53,7 @@ class VllmEngine:
             max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else _MOST_LOGPROBS,
             batch_size=compat.batch_size(llm.vllm_config),
             adapter_capacity=lora.adapter_capacity(settings),
+            constraint_libraries=sampling.constraint_libraries(llm.vllm_config),
             limits=compat.limits(llm.vllm_config),
             layers=lora.LoadedLayers(settings, llm) if lora.has_extension(llm) else None,
             spell_bad_words=sampling.BadWordSpeller(tokenizer),
@@ -91,7 +93,7 @@ class VllmEngine:
                 await self._prompt(sequence),
                 sampling.sampling_params(sequence),
                 lora_request=lora.lora_request(sequence.adapter) if sequence.adapter else None,
-                priority=sequence.priority,
+                priority=sampling.queue_priority(sequence) if self._by_priority else 0,
                 trace_headers=sequence.trace_headers,
                 **(sequence.hints and accepted(add, **sequence.hints)),
             )

@@ -6,21 +6,22 @@ from typing import Any
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 from slotwise.admission.options import FEATURES, NOT_PASSED_THROUGH
-from slotwise.common.checks import Check, from_annotation
+from slotwise.common.checks import INT64_MAX, INT64_MIN, Check, from_annotation
 from slotwise.common.errors import RequestError
 from slotwise.engines.vllm import compat
 from slotwise.protocol.engine import Sequence
+from slotwise.settings.model import Settings
 
 _NOT_RETURNED = "its result has no place in any reply"
 _UNRETURNED = ("prompt_logprob_token_ids", "prompt_logprob_start", "routed_experts_prompt_start")
 
 
 def honoured(
-    config: Any, no_prompt_logprobs: str | None
+    settings: Settings, config: Any, no_prompt_logprobs: str | None
 ) -> tuple[dict[str, Check | None], dict[str, str]]:
     """Return the options that work on this engine, and the reasons for those that would not."""
     refusals = dict.fromkeys(_UNRETURNED, _NOT_RETURNED)
-    if config.scheduler_config.policy != "priority":
+    if settings.engine_args.get("scheduling_policy") != "priority":
         refusals["priority"] = "vLLM ignores it without option.scheduling_policy=priority"
     if not config.model_config.enable_prompt_embeds:
         refusals["prompt_embeds"] = "vLLM needs option.enable_prompt_embeds=true"
@@ -59,6 +60,20 @@ class BadWordSpeller:
             message = f"vLLM refuses bad_words: {compat.reason(error)}"
             raise RequestError(message, param="bad_words") from None
         return list(params.bad_words_token_ids)
+
+
+def queue_priority(sequence: Sequence) -> int:
+    """vLLM orders its queue by one integer. Queue positions lie between priorities -1 and 1."""
+    if not sequence.priority:
+        return sequence.queue_position
+    gap = 2**48 if sequence.priority > 0 else -(2**48)
+    return max(INT64_MIN, min(sequence.priority + gap, INT64_MAX))
+
+
+def constraint_libraries(config: Any) -> list[str]:
+    backend = config.structured_outputs_config.backend
+    names = {"xgrammar": "xgrammar", "guidance": "llguidance"}
+    return [library for name, library in names.items() if backend == "auto" or name in backend]
 
 
 def sampling_params(sequence: Sequence) -> Any:

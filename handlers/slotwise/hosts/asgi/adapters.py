@@ -1,6 +1,8 @@
 """The /adapters routes, as DJL has them and as SageMaker's inference components call them."""
 
 import asyncio
+import os
+import re
 from pathlib import Path
 
 import orjson
@@ -10,12 +12,15 @@ from starlette.routing import Route
 
 from slotwise.adapters.registration import Registration
 from slotwise.adapters.registry import LORA_OFF
+from slotwise.adapters.sources import is_remote
 from slotwise.common.checks import integer, mapping, short_string, string
 from slotwise.common.errors import RequestError, show
 from slotwise.common.types import Json
 from slotwise.hosts.adapter_calls import change_adapter
+from slotwise.hosts.asgi import invoke
 from slotwise.service.service import Service
 
+ADAPTER_PATHS = re.compile(r"(/models/[^/]+)?/adapters")  # matches the start of each route below
 _MOST_BODY = 1 << 16
 
 
@@ -25,12 +30,20 @@ def _describe(entry: Registration) -> Json:
     return {**about, **{key: text for key, text in notes.items() if text}}
 
 
-async def _fields(request: Request) -> Json:
-    """Read a JSON body first, then the query."""
+async def _body(request: Request) -> bytes:
     body = b""
     async for part in request.stream():
         if len(body := body + part) > _MOST_BODY:
             raise RequestError(f"the body is larger than {_MOST_BODY} bytes", 413)
+    return body
+
+
+async def _fields(request: Request) -> Json:
+    """Read a JSON body first, then the query."""
+    try:
+        body = await asyncio.wait_for(_body(request), invoke.IDLE_SECONDS)
+    except asyncio.TimeoutError:
+        raise RequestError("the client stopped sending its body", 408) from None
     try:
         sent = mapping("the body", orjson.loads(body)) if body.strip() else {}
     except orjson.JSONDecodeError as error:
@@ -43,9 +56,11 @@ async def _fields(request: Request) -> Json:
 class AdapterRoutes:
     def __init__(self, service: Service) -> None:
         self._registry, self._settings = service.adapters, service.settings
-        extra = (service.settings.adapter_roots or "").split(",")
+        listed = [root.strip() for root in (service.settings.adapter_roots or "").split(",")]
+        self._remote_roots = tuple(root.rstrip("/") + "/" for root in listed if is_remote(root))
+        extra = [root for root in listed if not is_remote(root)]
         model_dir = service.settings.model_dir
-        self._roots = [(model_dir / root.strip()).resolve() for root in ("", *extra)]
+        self._roots = [(model_dir / root).resolve() for root in ("", *extra)]
 
     def routes(self) -> list[Route]:
         return [
@@ -61,6 +76,10 @@ class AdapterRoutes:
         ]
 
     def _inside_roots(self, src: str) -> str:
+        is_local = os.path.exists(self._settings.model_dir / src)
+        for url in [src] if is_local or is_remote(src) else [f"hf://{src}"]:
+            if f"{url}/".startswith(self._remote_roots) and ".." not in url.split("/"):
+                return url
         try:
             path = (self._settings.model_dir / src).resolve()
         except (OSError, ValueError, RuntimeError):

@@ -45,8 +45,7 @@ class Invoke:
             while size <= self._service.settings.max_request_bytes:
                 if budget.held > budget.most:
                     raise RequestError("the server is busy: too many bytes are in transit", 429)
-                # Most bodies come in one part, which needs no timer.
-                message = await (asyncio.wait_for(receive(), IDLE_SECONDS) if size else receive())
+                message = await asyncio.wait_for(receive(), IDLE_SECONDS)
                 if message["type"] == "http.disconnect":
                     return None
                 parts.append(message.get("body", b""))

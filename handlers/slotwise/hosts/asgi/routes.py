@@ -10,7 +10,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from slotwise.common.errors import RequestError, show
-from slotwise.hosts.asgi.adapters import AdapterRoutes
+from slotwise.hosts.asgi.adapters import ADAPTER_PATHS, AdapterRoutes
 from slotwise.hosts.asgi.invoke import Budget, Invoke
 from slotwise.service.service import Service
 
@@ -76,16 +76,22 @@ def _router(service: Service) -> Router:
 
 def create_app(service: Service) -> ASGIApp:
     router = _router(service)
-    key = service.settings.api_key.get_secret_value().encode() if service.settings.api_key else b""
+    settings = service.settings
 
-    def is_allowed(scope: Scope) -> bool:
+    def check_key(scope: Scope) -> None:
+        key, name = settings.api_key, "API"
+        if settings.admin_key and ADAPTER_PATHS.match(scope["path"]):
+            key, name = settings.admin_key, "admin"
+        if not key or scope["path"] in _NEED_NO_KEY:
+            return
         scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), key)
+        is_right = hmac.compare_digest(token.strip(), key.get_secret_value().encode())
+        if scheme.lower() != b"bearer" or not is_right:
+            raise RequestError(f"send the {name} key as Authorization: Bearer KEY", 401)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if key and scope["path"] not in _NEED_NO_KEY and not is_allowed(scope):
-                raise RequestError("send the API key as Authorization: Bearer KEY", 401)
+            check_key(scope)
             await router(scope, receive, send)
         except RequestError as error:
             body = service.dialects.error_body(scope["path"], error)

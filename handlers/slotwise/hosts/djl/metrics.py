@@ -6,7 +6,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from slotwise.service.metrics import Outcome
+from slotwise.service.metrics import MOST_TENANTS, OTHERS, Outcome, tenant_label
+from slotwise.service.tenants import Tenants
+
+_MOST_ADAPTERS = 1000
 
 
 def wanted(properties: Mapping[str, Any]) -> bool:
@@ -14,20 +17,21 @@ def wanted(properties: Mapping[str, Any]) -> bool:
     return any(str(value).lower() == "true" for value in asked)
 
 
-def publish(outcome: Outcome) -> None:
-    # DJL keeps one dimension, and its histograms have buckets for seconds but no unit for them.
-    adapter = "mixed" if "," in (outcome.adapter or "") else outcome.adapter or "base"
-    dimension = "Adapter:" + re.sub(r"[^\w.%-]", "_", adapter)
-    figures = [
-        ("Requests", "Count", 1, "c"),
-        (f"Status{outcome.status}", "Count", 1, "c"),
-        (f"Finish{outcome.finish.title().replace('_', '')}", "Count", 1, "c"),
-        ("PromptTokens", "Count", outcome.prompt_tokens, "c"),
-        ("OutputTokens", "Count", outcome.output_tokens, "c"),
-        ("QueueSeconds", "None", outcome.queue_seconds, "h"),
-        ("TimeToFirstTokenSeconds", "None", outcome.first_token_seconds, "h"),
-        ("RequestSeconds", "None", outcome.total_seconds, "h"),
-    ]
+class _Dimension:
+    """DJL never drops a series, so only the first values get their own."""
+
+    def __init__(self, name: str, most: int) -> None:
+        self._name, self._most = name, most
+        self._seen: set[str] = set()
+
+    def of(self, value: str) -> str:
+        if len(self._seen) < self._most:
+            self._seen.add(value)
+        shown = value if value in self._seen else OTHERS
+        return f"{self._name}:" + re.sub(r"[^\w.%-]", "_", shown.strip("()"))
+
+
+def _write(dimension: str, figures: list[tuple[str, str, float | None, str]]) -> None:
     sys.stdout.write(
         "".join(
             f"[METRICS]Slotwise{name}.{unit}:{value:.6f}|#{dimension}|{kind}\n"
@@ -35,4 +39,41 @@ def publish(outcome: Outcome) -> None:
             if value is not None
         )
     )
-    sys.stdout.flush()
+
+
+class Publisher:
+    def __init__(self, tenants: Tenants) -> None:
+        self._tenants = tenants
+        self._by_adapter = _Dimension("Adapter", _MOST_ADAPTERS)
+        self._by_tenant = _Dimension("Tenant", MOST_TENANTS)
+
+    def request_ended(self, outcome: Outcome) -> None:
+        # DJL keeps one dimension, and its histograms have buckets for seconds but no unit for them.
+        adapter = "mixed" if "," in (outcome.adapter or "") else outcome.adapter or "base"
+        figures: list[tuple[str, str, float | None, str]] = [
+            ("Requests", "Count", 1, "c"),
+            (f"Status{outcome.status}", "Count", 1, "c"),
+            (f"Finish{outcome.finish.title().replace('_', '')}", "Count", 1, "c"),
+            ("PromptTokens", "Count", outcome.prompt_tokens, "c"),
+            ("OutputTokens", "Count", outcome.output_tokens, "c"),
+            ("QueueSeconds", "None", outcome.queue_seconds, "h"),
+            ("TimeToFirstTokenSeconds", "None", outcome.first_token_seconds, "h"),
+            ("RequestSeconds", "None", outcome.total_seconds, "h"),
+        ]
+        _write(self._by_adapter.of(adapter), figures)
+        if outcome.output_tokens:
+            self._write_tenant(outcome)
+        sys.stdout.flush()
+
+    def _write_tenant(self, outcome: Outcome) -> None:
+        active = [t for t in self._tenants.active if tenant_label(t.name) == outcome.tenant]
+        figures: list[tuple[str, str, float | None, str]] = [
+            ("TenantTokens", "Count", outcome.prompt_tokens + outcome.output_tokens, "c"),
+            ("TenantRunningSequences", "Count", sum(tenant.running for tenant in active), "g"),
+            ("TenantWaitingSequences", "Count", sum(tenant.waiting for tenant in active), "g"),
+        ]
+        _write(self._by_tenant.of(outcome.tenant), figures)
+
+    def adapter_refused(self) -> None:
+        _write("Adapter:any", [("AdaptersRefused", "Count", 1, "c")])
+        sys.stdout.flush()

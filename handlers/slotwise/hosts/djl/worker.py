@@ -7,7 +7,8 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, NoReturn, TypeVar
 
-from slotwise.adapters.store import Store
+from slotwise.adapters.copies import Copies
+from slotwise.adapters.sources import is_remote
 from slotwise.common.errors import LoadError, RequestError, describe
 from slotwise.common.logs import label, log
 from slotwise.hosts.adapter_calls import change_adapter
@@ -52,7 +53,7 @@ class Worker:
     def __init__(
         self,
         read_settings: Callable[[Mapping[str, Any], bool], Settings],
-        start: Callable[[Settings, Store], Awaitable[Service]],
+        start: Callable[[Settings, Copies], Awaitable[Service]],
     ) -> None:
         self._read_settings, self._start = read_settings, start
         self._asynchronous = "--async-mode" in sys.argv
@@ -69,7 +70,7 @@ class Worker:
     async def _load(self, properties: Mapping[str, Any]) -> Any:
         try:
             settings = self._read_settings(properties, self._asynchronous)
-            files = Store(os.getppid(), _identity(properties["model_dir"]))
+            files = Copies(os.getppid(), _identity(properties["model_dir"]))
             service = self._service = await self._start(settings, files)
         except Exception as error:
             known = isinstance(error, LoadError)
@@ -80,7 +81,7 @@ class Worker:
             return wire.plain({}, [], 500, reason)
         compat.install()
         if metrics.wanted(properties):
-            service.recorder.listeners.append(metrics.publish)
+            service.recorder.listeners.append(metrics.Publisher(service.scheduler.tenants))
         loop = asyncio.get_running_loop()
         if settings.mode == "rolling":
             self.handle = RollingHost(service, loop, _die).step
@@ -115,6 +116,10 @@ class Worker:
         at_start = action == "register" and not options
         status, error = f"Adapter {label(name)} registered", None
         try:
+            if is_remote(fields["src"] or ""):
+                raise RequestError(
+                    "under DJL, src must be a folder; for S3, set option.adapter_store"
+                )
             if not (at_start and name in registry.entries):
                 answered = at_start or self._asynchronous
                 status = await change_adapter(registry, action, name, fields, answered=answered)

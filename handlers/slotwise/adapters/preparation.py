@@ -1,0 +1,94 @@
+"""Takes a registration from VETTING to UNLOADED: copies its files, vets them and loads its code.
+
+All of it runs on threads of its own, so a slow download holds up nothing but other downloads.
+"""
+
+import asyncio
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from slotwise.adapters.checkpoint import Checkpoint
+from slotwise.adapters.copies import Copies
+from slotwise.adapters.files import BadAdapterError, read_chat_template
+from slotwise.adapters.registration import AdapterState, Registration
+from slotwise.adapters.sources import Rules, Source
+from slotwise.adapters.vetting import unused_code_warning, unused_template_warning, vet
+from slotwise.common.errors import LoadError
+from slotwise.common.logs import label, log
+from slotwise.protocol.dialect import UserCode
+from slotwise.protocol.engine import Adapter, BaseLayers, EngineInfo
+from slotwise.settings.model import Settings
+
+DOWNLOADS = 4  # at once
+
+
+class Preparer:
+    def __init__(
+        self,
+        settings: Settings,
+        info: EngineInfo,
+        copies: Copies,
+        load_code: Callable[[Path], UserCode | None],
+    ) -> None:
+        self._settings, self._info = settings, info
+        self._copies, self._load_code = copies, load_code
+        self._ids = itertools.count(1)
+        self._downloads = ThreadPoolExecutor(DOWNLOADS, "slotwise-download")
+
+    async def prepare(self, entry: Registration, source: Source | Path) -> None:
+        """`source` is a path if the private copy exists. Raise BadAdapterError if it is unsound."""
+        pool = self._downloads if entry.is_fetched else None
+        await asyncio.get_running_loop().run_in_executor(pool, self._prepare, entry, source)
+        entry.move_to(AdapterState.UNLOADED)
+
+    def close(self) -> None:
+        self._downloads.shutdown(wait=False, cancel_futures=True)
+
+    def _runs_code(self, entry: Registration) -> bool:
+        allowed = self._settings.adapter_code
+        return allowed == "all" or (allowed == "local" and not entry.is_fetched)
+
+    def _prepare(self, entry: Registration, source: Source | Path) -> None:
+        if isinstance(source, Path):
+            folder = source
+        else:
+            most_bytes = self._settings.adapter_max_bytes if entry.is_fetched else math.inf
+            entry.fingerprint = source.version() or ""
+            folder = self._copies.make(
+                source, Rules(entry.roots, most_bytes, self._runs_code(entry))
+            )
+        # A new name and id each time, so that vLLM never reuses an old prefix cache or old weights.
+        entry.adapter = Adapter(entry.name, f"slotwise-{folder.name}", next(self._ids), folder)
+        try:
+            entry.adapter = self._vetted(entry.adapter)
+            entry.bytes = sum(file.stat().st_size for file in folder.iterdir())
+            entry.warning = unused_template_warning(folder, self._settings)
+            if self._runs_code(entry):
+                entry.code = self._load_code(folder)
+            elif (folder / "model.py").exists():
+                entry.warning = unused_code_warning(self._settings)
+        except (BadAdapterError, LoadError) as error:
+            raise BadAdapterError(str(error)) from None
+        except Exception as error:  # whatever an adapter's files cause fails that adapter alone
+            raise BadAdapterError(f"the engine cannot load it: {error}") from None
+        if entry.warning:
+            log.warning("adapter %s: %s", label(entry.name), entry.warning)
+
+    @functools.cached_property
+    def _base_layers(self) -> BaseLayers | None:
+        return self._info.layers or Checkpoint.open(self._settings.model, self._settings.revision)
+
+    def _vetted(self, adapter: Adapter) -> Adapter:
+        """The private copy is what gets served, so that is what gets vetted."""
+        layers, template = vet(adapter.path, self._settings, self._base_layers), None
+        if self._settings.use_adapter_chat_template:
+            template = read_chat_template(adapter.path)
+        adapter = dataclasses.replace(adapter, layers=layers, chat_template=template)
+        if self._info.vet_adapter:
+            self._info.vet_adapter(adapter)
+        return adapter
