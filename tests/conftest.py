@@ -88,3 +88,11 @@ def wide(tmp_path_factory):
     from tests.support.deployments import build_wide
 
     return build_wide(tmp_path_factory.mktemp("wide"))
+
+
+@pytest.fixture(scope="module")
+def bucket():
+    from tests.support.s3 import serving_s3
+
+    with serving_s3() as made:
+        yield made

@@ -95,7 +95,9 @@ async def test_pins_never_take_every_slot(local, tiny):
         assert sorted(service.engine.adapters.values()) == [22, 33]
 
 
-async def test_a_failed_replacement_keeps_the_old_weights_even_if_djl_has_said_yes(local, tiny, capsys):
+async def test_a_failed_replacement_keeps_the_old_weights_even_if_djl_has_said_yes(
+    local, tiny, capsys
+):
     async with local(adapters={"a": tiny.a}) as service:
         for answered in (False, True):
             with pytest.raises(RequestError, match=r"no adapter_config\.json"):

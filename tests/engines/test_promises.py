@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from unittest import mock
 
 import pytest
 
@@ -9,13 +10,17 @@ from slotwise.common.errors import RequestError
 from tests.fuzz.search import search
 from tests.support import models
 from tests.support.client import lmi
+from tests.support.costly import CRASHING, SLOW
 from tests.support.deployments import ENGINES, ON_GPU_RUNNER, deploy
+from tests.support.local import until
 
 
 @pytest.fixture(scope="module", params=ENGINES)
 async def deployed(request, wide, tmp_path_factory):
     folder = tmp_path_factory.mktemp("deployed")
-    async with deploy(folder, request.param, wide.base, wide.adapters) as local:
+    async with deploy(
+        folder, request.param, wide.base, wide.adapters, enable_abort="true"
+    ) as local:
         yield local
 
 
@@ -136,3 +141,46 @@ async def test_a_request_that_names_a_token_outside_the_model_reaches_no_engine(
 async def test_a_short_seeded_search_finds_nothing(deployed):
     statuses = await search(deployed, seed=0, examples=20 if ON_GPU_RUNNER else 60)
     assert statuses[200] > 10 and statuses[400]
+
+
+@pytest.mark.parametrize("fields", CRASHING + SLOW, ids=range(5))
+async def test_a_constraint_that_would_crash_or_slow_the_engine_fails_alone(deployed, fields):
+    answer = await beside_a_neighbour(deployed, lmi("Hi", 300, **fields))
+    assert answer.status == 400 and answer.error.startswith(f"{next(iter(fields))} is refused: it")
+
+
+async def test_a_large_ordinary_schema_is_served(deployed):
+    address = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 40}}}
+    fields = {f"field{index}": {"$ref": "#/$defs/address"} for index in range(200)}
+    schema = {"$defs": {"address": address}, "properties": fields, "required": list(fields)}
+    answer = await deployed.ask(lmi("Hi", 3, guided_json={**schema, "type": "object"}))
+    assert answer.text.startswith("{")
+
+
+async def test_a_quiet_tenant_gets_the_engines_next_free_slot(deployed):
+    """The engine queues the flood's spare sequences itself, and must put the quiet one first."""
+    started, batch = [], deployed.engine.info.batch_size or deployed.service.settings.batch_size
+    generate = deployed.engine.generate
+
+    async def noting_starts(sequence, sink):
+        def note(step):
+            if step.token_ids and sequence not in started:
+                started.append(sequence)
+            return sink(step)
+
+        await generate(sequence, note)
+
+    with mock.patch.object(deployed.engine, "generate", noting_starts):
+        long = lmi("Flood", 500, True, ignore_eos=True, adapter_id="a")
+        flood = [deployed.start({**long, "request_id": f"f{i}"})[1] for i in range(3 * batch)]
+        await until(lambda: len(started) == batch)
+        _, quiet = deployed.start(lmi("Quiet", 2, adapter_id="b"))
+        await until(lambda: deployed.metric("slotwise_tenant_running_sequences", tenant="b"))
+        await asyncio.sleep(0.5)  # for it to reach the engine's own queue
+        await deployed.ask({"abort": started[0].context.id})
+        assert (await quiet).ids == models.reference(
+            deployed.base, "Quiet", 2, deployed.sources["b"]
+        )
+        assert started[batch].context.adapter == "b"
+        deployed.service.stop_all(RequestError("the test is over", 499))
+        await asyncio.gather(*flood)

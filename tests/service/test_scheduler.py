@@ -11,13 +11,14 @@ from tests.support.local import until
 from tests.support.properties import for_all
 
 
-
-
 async def test_sequences_start_in_the_order_of_arrival_as_places_come_free(local, tiny):
     async with local(max_num_seqs=1, adapters={"a": tiny.a}, tenant_header="T") as service:
         gate = Gate(service.engine)
         adapters = ["", "a", "a", "", "a"]
-        answers = [service.start(lmi(f"s{i}", adapter_id=a), {"T": "one"})[1] for i, a in enumerate(adapters)]
+        answers = [
+            service.start(lmi(f"s{i}", adapter_id=a), {"T": "one"})[1]
+            for i, a in enumerate(adapters)
+        ]
         await until(lambda: len(gate.inside) == 2)  # the batch, and one spare
         for finished in range(5):
             assert gate.order == [f"s{index}" for index in range(min(finished + 2, 5))]

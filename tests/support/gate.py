@@ -1,6 +1,9 @@
 """Holds sequences inside an engine, so that a test decides when each ends."""
 
+import asyncio
+
 from tests.support.local import until
+
 
 class Gate:
     """Lets each sequence into the engine and holds it there, until it is released by its prompt."""
@@ -22,5 +25,3 @@ class Gate:
     async def release(self, name):
         self.inside[name].set()
         await until(lambda: name not in self.inside)
-
-

@@ -95,6 +95,8 @@ def create_app(service: Service) -> ASGIApp:
             await router(scope, receive, send)
         except RequestError as error:
             body = service.dialects.error_body(scope["path"], error)
-            await Response(body, error.status, media_type="application/json")(scope, receive, send)
+            # The server would otherwise go on waiting for the rest of the body.
+            headers = {"Connection": "close"} if error.status == 408 else None
+            await Response(body, error.status, headers, "application/json")(scope, receive, send)
 
     return app

@@ -1,0 +1,114 @@
+"""One request must not cost everybody: its work is bounded, and stuck threads are noticed."""
+
+import asyncio
+import json
+import tracemalloc
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from slotwise.common import limits
+from slotwise.common.errors import RequestError
+from slotwise.dialects import value_count
+from tests.support import models
+from tests.support.client import lmi
+from tests.support.local import until
+
+
+@pytest.mark.parametrize(
+    ("item", "words"), [(b"[],", "lists and objects"), (b"0,", "more than 4194304 values")]
+)
+async def test_a_body_of_too_many_values_is_refused_before_they_are_built(local, item, words):
+    body = b'{"inputs":"a","x":[' + item * ((63 << 20) // len(item)) + b"0]}"
+    async with local() as service:
+        tracemalloc.start()
+        answer = await service.ask(body)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert answer.status == 400 and words in answer.error and peak < 32 << 20
+
+
+JSON = st.recursive(
+    st.text('"\\[{,:a', max_size=6) | st.integers(0, 9),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text('"\\[', max_size=3), inner),
+)
+
+
+def containers(value):
+    if not isinstance(value, list | dict):
+        return 0
+    return 1 + sum(map(containers, value.values() if isinstance(value, dict) else value))
+
+
+@given(JSON, st.integers(1, 8))
+def test_brackets_inside_strings_are_not_counted(value, most):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "JSON_CONTAINERS", most)
+        patch.setattr(value_count, "_CHUNK_BYTES", 7)
+        try:
+            refused = value_count.check_json(json.dumps(value).encode())
+        except RequestError:
+            refused = True
+    assert bool(refused) == (containers(value) > most)
+
+
+async def test_a_reply_has_a_bound(local, monkeypatch):
+    async with local() as service:
+        answer = await service.ask({"prompt": "x" * 499, "n": 128, "prompt_logprobs": 20})
+        assert answer.status == 400 and "1344000 logprobs" in answer.error
+        assert not service.engine.sequences
+        monkeypatch.setattr(limits, "OUTPUT_LOGPROBS", 600)
+        body = {"prompt": "x", "n": 2, "logprobs": 2, "ignore_eos": True}
+        assert (await service.ask({**body, "max_tokens": 100})).status == 200
+        assert "may have 100 tokens" in (await service.ask({**body, "max_tokens": 101})).error
+
+
+async def test_a_long_key_is_not_copied_for_each_of_its_children(local, monkeypatch):
+    from slotwise.dialects import payloads
+
+    names, join = [], payloads._name
+    monkeypatch.setattr(payloads, "_name", lambda path: names.append(join(path)) or names[-1])
+    children = dict.fromkeys(map(str, range(50_000)), 1)
+    async with local() as service:
+        assert (await service.ask(lmi("hi", custom_data={"k" * 2**20: children}))).text == "hi"
+        assert not names
+        answer = await service.ask(lmi("hi", custom_data={"k" * 2**20: {"x": 2**63}}))
+    assert answer.status == 400 and len(names[0]) < 100
+
+
+WAITS = """
+import os, time, slotwise
+
+@slotwise.on_request
+def wait(body):
+    while os.path.exists(body["inputs"]):
+        time.sleep(0.01)
+    return body
+"""
+
+
+async def test_slow_hooks_stop_only_their_own_requests_until_health_says_no(local, tiny, tmp_path):
+    slow, flag = models.altered(tiny.a, tmp_path / "slow"), tmp_path / "flag"
+    (slow / "model.py").write_text(WAITS)
+    flag.touch()
+    chat = {"messages": [{"role": "user", "content": "hi"}]}
+    try:
+        async with local(adapters={"slow": slow}, stall_timeout=2) as service:
+            stuck = [service.start(lmi(str(flag), adapter_id="slow"))[1] for _ in range(6)]
+            assert (await service.ask(chat)).status == 200
+            assert "every hook thread has been busy" in (await stuck[0]).error
+            assert not await service.service.watchdog.healthy()
+    finally:
+        flag.unlink()
+
+
+async def test_an_adapter_that_never_loads_turns_health_off(local, tiny):
+    async with local(enable_lora="true", stall_timeout=0.05) as service:
+        await service.adapters.register("a", str(tiny.a), preload=False)
+        release = asyncio.Event()
+        service.engine.load_adapter = lambda _: release.wait()
+        answer = await service.ask(lmi("x", adapter_id="a"))
+        release.set()
+        await until(lambda: not service.adapters.residency.stuck(0))
+    assert answer.status == 503 and "loading or unloading an adapter" in answer.error
