@@ -16,7 +16,7 @@ export VLLM_HOST_IP := 127.0.0.1
 export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve serve-djl lint docs bench fuzz test test-main test-gpu-runner \
+.PHONY: install serve serve-djl lint docs bench fuzz soak test test-main test-gpu-runner \
 	test-newest-transformers test-quick test-matrix test-families test-parallel test-gpu \
 	test-trtllm test-trtllm-gpu
 
@@ -50,6 +50,9 @@ test-families: $(LMI_VLLM)/installed
 
 test-parallel: $(VENV)/vllm.ok
 	$(BIN)/pytest tests/trials/one_host.py tests/trials/two_hosts.py $(ARGS)
+
+soak: $(VENV)/vllm.ok $(DJL)
+	$(BIN)/pytest tests/trials/thousand_adapters.py tests/trials/soak.py $(ARGS)
 
 fuzz: export SLOTWISE_FUZZ_MINUTES = $(MINUTES)
 fuzz: $(LMI_VLLM)/installed

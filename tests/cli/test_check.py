@@ -234,3 +234,11 @@ def test_the_images_set_what_package_prints(image):
     text = (djl.ROOT / "docker" / f"{image}.Dockerfile").read_text()
     for name, value in VARIABLES.items():
         assert f"{name}=" in text and value.split()[-1] in text
+
+
+@pytest.mark.parametrize(("pending", "warns"), [(240, False), (241, True)])
+def test_fair_shares_in_rolling_mode_need_spare_slots(run, tmp_path, pending, warns):
+    lines = ["rolling_batch=vllm", "tenant_weights=gold=3", f"max_pending_requests={pending}"]
+    (tmp_path / "serving.properties").write_text("".join(f"option.{line}\n" for line in lines))
+    advice = "fair shares need 16 spare slots"
+    assert (advice in " ".join(run("check", tmp_path).out.split())) == warns

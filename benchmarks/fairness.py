@@ -1,0 +1,106 @@
+"""What a quiet tenant waits, what greedy ones get, and what the scheduler costs a lone one."""
+
+import contextlib
+import functools
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.load import Json, drive, words
+from benchmarks.on_vllm import OPTIONS, SPIN_SECONDS
+from benchmarks.results import Figures, alternate, publish, spread, summarise
+from tests.support import models
+from tests.support.servers import Server, vllm_serve, write_model_dir
+
+BATCH, FLOOD, TOKENS = 16, 6, 96
+WEIGHTS = {"gold": 3, "plain": 1}
+SHARE_SECONDS = 12
+PATH = "/v1/completions"
+
+
+def _body(seed: int, tokens: int = TOKENS) -> Json:
+    prompt = f"{seed:04} {words(10, seed)}"[:31]
+    return {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+
+
+def _ask(server: Server, tenant: str, body: Json) -> int:
+    response = server.http.post(PATH, json=body, headers={"X-Tenant": tenant})
+    return int(response.json()["usage"]["total_tokens"])
+
+
+def _throughput(server: Server) -> Figures:
+    time.sleep(SPIN_SECONDS)
+    bodies = [_body(seed) for seed in range(FLOOD * BATCH)]
+    return {
+        "tokens_per_second": len(bodies) * TOKENS / drive(server.port, bodies, 999, PATH).seconds
+    }
+
+
+def _quiet_wait(server: Server) -> float:
+    """Return the time to a quiet tenant's one token behind a flood, in units of a batch's time."""
+    bodies = [_body(seed) for seed in range(FLOOD * BATCH)]
+    time.sleep(SPIN_SECONDS)
+    batch_seconds = drive(server.port, bodies, 999, PATH).seconds / FLOOD
+    with ThreadPoolExecutor(1) as pool:
+        flood = pool.submit(drive, server.port, bodies, 999, PATH)
+        time.sleep(batch_seconds / 4)
+        began = time.perf_counter()
+        _ask(server, "quiet", _body(0, 1))
+        waited = time.perf_counter() - began
+        flood.result()
+    return waited / batch_seconds
+
+
+def _share(server: Server) -> float:
+    """Return the tokens of one greedy tenant over another's, whose requests are half as long."""
+    tokens: Counter[str] = Counter()
+    start = time.monotonic() + SHARE_SECONDS / 4  # once both have filled their queues
+
+    def client(tenant: str, length: int, seed: int) -> None:
+        while time.monotonic() < start + SHARE_SECONDS:
+            count = _ask(server, tenant, _body(seed, length))
+            if start < time.monotonic() < start + SHARE_SECONDS:
+                tokens[tenant] += count
+
+    kinds = [("gold", TOKENS // 2), ("plain", TOKENS // 4)] * 2 * BATCH
+    with ThreadPoolExecutor(len(kinds)) as pool:
+        for future in [pool.submit(client, *kind, seed) for seed, kind in enumerate(kinds)]:
+            future.result()
+    return tokens["gold"] / tokens["plain"]
+
+
+def _slotwise(folder: Path, model: Path, engine: str, fair: bool) -> Server:
+    options = dict(OPTIONS) if engine == "vllm" else {}
+    weights = ",".join(f"{name}={weight}" for name, weight in WEIGHTS.items())
+    options.update(tenant_header="X-Tenant", tenant_weights=weights, fair_scheduling=fair)
+    folder = folder / f"{engine}-{fair}"
+    write_model_dir(
+        folder, "async", model_id=model, llm_engine=engine, max_num_seqs=BATCH, **options
+    )
+    return Server(folder, "native")
+
+
+def run(folder: Path, rounds: int) -> None:
+    model, servers, baselines = models.build(folder / "tiny"), {}, {}
+    for engine, label in (("torch", "torch"), ("vllm", "vLLM")):
+        fair, unfair = f"Slotwise on {label}", f"Slotwise on {label}, no scheduler"
+        servers[unfair] = _slotwise(folder, model, engine, fair=False)
+        servers[fair] = _slotwise(folder, model, engine, fair=True)
+        baselines.update({unfair: unfair, fair: unfair})
+    flags = ("--max-num-seqs", str(BATCH), "--disable-uvicorn-access-log")
+    servers["vllm serve"], baselines["vllm serve"] = vllm_serve(model, folder, *flags), unfair
+    with contextlib.ExitStack() as stack:
+        for server in servers.values():
+            stack.push(server)
+        for server in servers.values():
+            _throughput(server.__enter__())
+        contenders = {name: functools.partial(_throughput, s) for name, s in servers.items()}
+        rows = summarise(alternate(contenders, rounds), "tokens_per_second", baselines)
+        for name, server in servers.items():
+            rows[name]["quiet_wait_in_batches"] = spread([_quiet_wait(server) for _ in range(3)])
+            rows[name]["share"] = _share(server)
+            print(name, rows[name]["quiet_wait_in_batches"], rows[name]["share"], flush=True)
+    publish(
+        "fairness", "One tenant's tokens a second, over the same with no scheduler", rows, rounds
+    )
