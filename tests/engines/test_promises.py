@@ -96,6 +96,11 @@ async def test_options_that_leave_no_token_are_refused(deployed):
         assert answer.status == 400 and "no token to choose" in answer.error
 
 
+async def test_ignore_eos_does_not_carry_a_sequence_past_its_constraint(deployed):
+    answer = await deployed.ask(lmi("Hi", 12, guided_choice=["yes", "no"], ignore_eos=True))
+    assert answer.text in ("yes", "no")
+
+
 async def test_the_generation_configs_top_k_of_minus_one_is_no_limit(deployed):
     body = {"prompt": "Hi", "max_tokens": 1, "n": 12, "temperature": 2, "return_token_ids": True}
     choices = (await deployed.ask({**body, "seed": 1})).json["choices"]

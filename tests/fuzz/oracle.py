@@ -100,7 +100,9 @@ def _check_choice(body, logits, token):
 
 
 def _check_ending(body, tokens, choice, room):
-    stops = set(_tokens(body, "stop_token_ids")) | (set() if _flag(body, "ignore_eos") else ENDS)
+    stops = set(_tokens(body, "stop_token_ids"))
+    if _is_constrained(body) or not _flag(body, "ignore_eos"):
+        stops |= ENDS
     most = min(body["max_tokens"], room)
     assert 0 < len(tokens) <= most and not stops & set(tokens[:-1])
     may_end_early = ("stop", "repetition_detection", "trace_decode_token_ids", *CONSTRAINTS)

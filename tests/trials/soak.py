@@ -139,11 +139,9 @@ async def test_no_answer_is_wrong_none_hangs_and_memory_is_flat(
             for part in range(10):
                 await soak.run(part * tenth, tenth)
                 sizes.append(megabytes(server))
+                done, seconds = (part + 1) * tenth, time.monotonic() - began
                 with capsys.disabled():
-                    seconds = time.monotonic() - began
-                    print(
-                        f"\n{engine}: {(part + 1) * tenth} requests, {seconds:.0f} s, {sizes[-1]} MB"
-                    )
+                    print(f"\n{engine}: {done} requests, {seconds:.0f} s, {sizes[-1]} MB")
         assert server.worker() == worker
     with capsys.disabled():
         print(dict(soak.counts))

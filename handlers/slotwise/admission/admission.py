@@ -81,6 +81,9 @@ class Admission:
         self._check_features(job, adapters)
         _check_repeated_work(job, options)
         priority, cache_salt = options.pop("priority", 0), options.pop("cache_salt", None)
+        if job.constraint and job.constraint.kind != "structural_tag":
+            # The end token then means that the constraint is complete, and vLLM would go past it.
+            options.pop("ignore_eos", None)
         sampling = self._sampling(options)
         most_tokens = _most_tokens(job)
         admitted = []
