@@ -62,6 +62,7 @@ async def test_each_slot_keeps_its_own_answer(local, monkeypatch, bulk):
     def check(slot, item):
         finished.append(slot["name"])
         assert slot["id"].decode() == slot["name"]
+        assert item["data"] in (b"", slot["data"]), "Java may lose a last item's data"
         if slot["kind"] in ("bad", "empty"):
             assert item["code"] == b"400"
         else:

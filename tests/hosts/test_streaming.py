@@ -69,6 +69,7 @@ async def test_every_request_gets_its_own_bytes_once_whoever_leaves(local, monke
             lasts = [item.get("last", b"").lower() == b"true" for item in items]
             assert lasts == [False] * (len(items) - 1) + [True]
             assert received[name][0][0]["X-Request-Id"] == name.replace(" ", "%20").encode()
+            assert len(items) == 1 or not items[-1]["data"], "Java may lose a last item's data"
             records = b"".join(item["data"] for item in items).splitlines()
             if named[name]["kind"] == "bad":
                 assert items[0]["code"] == b"400"

@@ -52,6 +52,7 @@ class RollingHost:
         self._slots: list[_Slot] = []
         self._ready = threading.Event()
         self._waking = False
+        self._closing = 0
         self._last_slot: _Slot | None = None
         self._last_slot_failed = False  # its client has had the error
 
@@ -90,7 +91,7 @@ class RollingHost:
             wait = min(wait, size * _WAIT_A_SLOT)
         elif self._last_slot_failed and size == 1:
             self._die()
-        self._ready.wait(wait if size < self._capacity else _WAIT_WHEN_FULL)
+        self._ready.wait(wait if size < self._capacity or self._closing else _WAIT_WHEN_FULL)
         self._ready.clear()
         return self._collect()
 
@@ -111,8 +112,8 @@ class RollingHost:
 
     def _collect(self) -> Any:
         headers: dict[str, str] = {}
-        items, staying = [], []
-        piece, nothing = wire.piece, wire.NOTHING
+        items, staying, closing = [], [], 0
+        next_item, nothing = wire.next_item, wire.NOTHING
         dead = self._service.watchdog.failure
         if dead and not self._last_slot:
             # Prefer a slot that has sent nothing, since Java appends an error to a stream.
@@ -125,21 +126,26 @@ class RollingHost:
                 items.append(nothing)
                 staying.append(slot)
                 continue
-            if not slot.opened:
+            is_first = not slot.opened
+            if is_first:
                 slot.opened = True
                 for name, value in buffer.headers.items():
                     headers[f"batch_{position}_{name}"] = value
             if slot is self._last_slot and dead:
                 item, last = self._item_for_last_slot(slot, dead), False
             else:
-                data, last = buffer.take(wire.MOST_BYTES)
-                item = wire.failure(buffer.error) if last and buffer.error else piece(data, last)
+                item, last = next_item(buffer, is_first)
             items.append(item)
             if not last:
                 staying.append(slot)
-                if buffer.done:
+                if buffer.done and buffer.chunks:
                     self._ready.set()
-        self._slots = staying
+                elif buffer.done:
+                    closing += 1
+        self._slots, self._closing = staying, closing
+        # An empty last item goes out with the next step, unless there will be none.
+        if closing and closing == len(staying):
+            self._ready.set()
         return compat.messages([(headers, items)])
 
     def _item_for_last_slot(self, slot: _Slot, dead: RequestError) -> bytes:

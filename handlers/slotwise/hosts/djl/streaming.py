@@ -43,15 +43,14 @@ class StreamingHost:
 
     def _next(self, stream: _Stream) -> tuple[dict[str, str], list[bytes]]:
         buffer, properties = stream.buffer, stream.properties
+        item, stream.finished = wire.next_item(buffer, is_first=not stream.opened)
         if not stream.opened:
             stream.opened, properties = True, {**buffer.headers, **properties}
-        data, stream.finished = buffer.take(wire.MOST_BYTES)
         if stream.finished:
             stream.turn.set()
-        elif buffer.chunks:
+        elif buffer.chunks or buffer.done:
             self._notify(buffer)
-        failed = stream.finished and buffer.error
-        return properties, [wire.failure(failed) if failed else wire.piece(data, stream.finished)]
+        return properties, [item]
 
     async def serve(self, inputs: Any) -> AsyncGenerator[Any, None]:
         buffer = ReplyBuffer(self._notify)

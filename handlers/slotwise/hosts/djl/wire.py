@@ -7,6 +7,7 @@ from typing import Any
 from djl_python.outputs import Output
 
 from slotwise.common.errors import RequestError
+from slotwise.service.buffer import ReplyBuffer
 
 # Java drops the connection, and every request on it, at 20 MiB in one item.
 MOST_BYTES = 16 << 20
@@ -33,6 +34,20 @@ def failure(error: RequestError, last: bool = True) -> bytes:
     """Encode a status and a message, from which Java writes the body and ends the response."""
     fields = ("data", " ", "last", str(last), "code", str(error.status), "error", error.message)
     return SHORT.pack(len(fields) // 2) + b"".join(map(encode_text, fields))
+
+
+def next_item(buffer: ReplyBuffer, is_first: bool) -> tuple[bytes, bool]:
+    """Take a reply's next item from its buffer, and say whether it is the last.
+
+    Java marks a reply as complete before it queues the last item, so its sender may stop without
+    that item. It always waits for the first. So any other last item is sent empty.
+    """
+    data, last = buffer.take(MOST_BYTES)
+    if last and buffer.error:
+        return failure(buffer.error), True
+    if data and not is_first:
+        last = False
+    return piece(data, last), last
 
 
 NOTHING = piece(b"", False)
