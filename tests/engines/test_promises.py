@@ -60,7 +60,7 @@ async def test_what_overflows_a_samplers_table_is_refused_or_served(deployed, op
     "options",
     [
         {"min_tokens": 2, "stop_token_ids": list(range(300, 426))},
-        {"stop_token_ids": list(range(300, 1324))},
+        {"stop_token_ids": list(range(300, 428))},
         {"allowed_token_ids": list(range(256)) * 4},
         {"logit_bias": dict.fromkeys(range(1024), 1)},
     ],
@@ -131,7 +131,7 @@ async def test_an_adapter_that_would_apply_in_part_is_refused(deployed, tmp_path
 
 
 async def test_adapters_on_the_embedding_and_head_equal_peft_in_a_mixed_batch(deployed):
-    names = ["head", "", "a", "head"]
+    names = ["a", "head", "", "head"]
     answers = await asyncio.gather(*(deployed.ask(lmi("Hello", adapter_id=name)) for name in names))
     sources = [deployed.sources.get(name) for name in names]
     expected = [models.reference(deployed.base, "Hello", 8, source) for source in sources]

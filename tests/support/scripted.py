@@ -8,6 +8,7 @@ As a module it is a DJL entry point, and `python -m` runs it on the native host.
 """
 
 import asyncio
+import collections
 import itertools
 import json
 import sys
@@ -130,7 +131,9 @@ class ScriptedEngine:
 
 
 async def load(settings):
-    return ScriptedEngine(settings.model)
+    engine = ScriptedEngine(settings.model)
+    engine.sequences = collections.deque(maxlen=1)  # a server may run for a million requests
+    return engine
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.utils import parse_fine_tuned_lora_name
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -110,6 +111,23 @@ def _without_head_lora(compute: Callable[..., Any], punica: Any) -> Callable[...
 
     return patched
 
+
+_embed_with_lora = VocabParallelEmbeddingWithLoRA.forward
+
+
+def _embed_any_shape(self: Any, ids: Any) -> Any:
+    """A monkeypatch: look up each token's own adapter, whatever the shape of `ids`.
+
+    vLLM takes the first dimension for the number of tokens. Models on its transformers back end
+    pass the shape [1, tokens], so every token would get the first one's adapter weights.
+    """
+    if ids.ndim == 1:
+        return _embed_with_lora(self, ids)
+    return _embed_with_lora(self, ids.flatten()).unflatten(0, ids.shape)
+
+
+# At import, so that it is in place before the model is compiled.
+VocabParallelEmbeddingWithLoRA.forward = _embed_any_shape
 
 _users = os.environ.get(USERS_EXTENSION_VARIABLE)
 _UsersExtension: Any = resolve_obj_by_qualname(_users) if _users else type("NoExtension", (), {})
