@@ -112,6 +112,16 @@ class Output:
     tool_calls: list[ToolCall] = field(default_factory=list)
     finished: Finished | None = None
 
+    def fold_text(self, token: Token) -> Events:
+        """A quicker `fold` for the usual token, which adds its own text. Return its events."""
+        self.ids.append(token.id)
+        self.pieces.append(token.text)
+        self.logprobs.append(token.logprob)
+        self.text_parts.append(token.text)
+        if token.top is not None:
+            self.tops.append(token.top)
+        return token, TextDelta(token.text)
+
     def fold(self, events: Events) -> None:
         for event in events:
             if type(event) is Token:

@@ -62,6 +62,10 @@ class ReplyBuffer:
         """Remove up to `most` bytes, never part of a character, and say if they are the last."""
         done = self.done  # read before the chunks, which may grow meanwhile
         chunks, room = self.chunks, most
+        if len(chunks) == 1 and type(only := chunks[0]) is bytes and len(only) <= most:
+            chunks.popleft()  # the usual case: one step's record
+            self._taken += len(only)
+            return only, done
         parts: list[bytes | memoryview] = []
         while chunks:
             chunk = chunks.popleft()

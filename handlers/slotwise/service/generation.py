@@ -10,6 +10,7 @@ from slotwise.common.errors import RequestError
 from slotwise.protocol.engine import Engine, EngineFinish, Step
 from slotwise.protocol.events import (
     NO_TOKEN,
+    Event,
     Events,
     Finished,
     FinishReason,
@@ -31,6 +32,21 @@ Emit = Callable[[Output, Events], None]
 class Generation:
     """Everything here runs in the engine's callback, so no task has to wake for a token."""
 
+    __slots__ = (
+        "_detokenizer",
+        "_eos_ids",
+        "_error",
+        "_include_stop",
+        "_max_tokens",
+        "_most_tokens",
+        "_parser",
+        "_stops",
+        "first_token_at",
+        "output",
+        "scheduled_at",
+        "sequence",
+    )
+
     def __init__(self, index: int, admitted: Admitted, vocabulary: Vocabulary) -> None:
         self.sequence = sequence = admitted.sequence
         prompt = PromptFacts(
@@ -43,6 +59,7 @@ class Generation:
         self._detokenizer = Detokenizer(vocabulary, rules.skip_special)
         self._stops = StopStrings(rules.stop, rules.include_stop) if rules.stop else None
         self._parser, self._most_tokens = admitted.parser, admitted.most_tokens
+        self._max_tokens = sequence.max_tokens
         self._eos_ids: frozenset[int] = frozenset()
         self._error: Exception | None = None
 
@@ -75,16 +92,14 @@ class Generation:
             if not output.ids:
                 self._note_start(step)
             for position, token_id in enumerate(step.token_ids):
-                events = self._events_of(token_id, step, position)
-                output.fold(events)
+                events = self._add_token(token_id, step, position)
                 if emit:
                     emit(output, events)
                 if output.finished:
                     return True
             if not step.finish:
                 return False
-            events = self._events_of_bare_end(step.finish)
-            output.fold(events)
+            events = self._add_bare_end(step.finish)
             if emit:
                 emit(output, events)
         except Exception as error:
@@ -99,7 +114,7 @@ class Generation:
         prompt.logprobs = step.prompt_logprobs or prompt.logprobs
         prompt.cached_tokens = step.cached_tokens
 
-    def _events_of(self, token_id: int, step: Step, position: int) -> Events:
+    def _add_token(self, token_id: int, step: Step, position: int) -> Events:
         count = len(self.output.ids) + 1
         if count > self._most_tokens:
             raise RequestError(
@@ -111,7 +126,7 @@ class Generation:
             finish = None
         hidden = finish == "stop" and self._is_hidden_end(token_id)
         text = "" if hidden else self._detokenizer.step(token_id)
-        if finish is None and count >= self.sequence.max_tokens:
+        if finish is None and count >= self._max_tokens:
             finish = "length"
         if finish:
             text += self._detokenizer.flush()
@@ -126,26 +141,30 @@ class Generation:
             step.top[position] if step.top else None,
         )
         if finish:
-            return self._last_events(token, finish)
+            return self._add_last(token, finish)
         if self._parser:
-            return (token, *self._parser.feed(token))
-        return token, TextDelta(text)
+            return self._fold(token, *self._parser.feed(token))
+        return self.output.fold_text(token)
 
-    def _events_of_bare_end(self, finish: EngineFinish) -> Events:
+    def _fold(self, *events: Event) -> Events:
+        self.output.fold(events)
+        return events
+
+    def _add_bare_end(self, finish: EngineFinish) -> Events:
         text = self._detokenizer.flush()
         if self._stops:
             text = self._stops.feed(text)
-        return self._last_events(Token(NO_TOKEN, text), finish)
+        return self._add_last(Token(NO_TOKEN, text), finish)
 
-    def _last_events(self, token: Token, finish: EngineFinish) -> Events:
+    def _add_last(self, token: Token, finish: EngineFinish) -> Events:
         finished = self._finished(token.id, finish)
         if self._stops:
             token.text += self._stops.flush()  # it began like a stop string, but was not one
         if not self._parser:
-            return token, TextDelta(token.text), finished
+            return self._fold(token, TextDelta(token.text), finished)
         ids = self.output.ids if token.id == NO_TOKEN else [*self.output.ids, token.id]
         text = "".join(self.output.pieces) + token.text
-        return (token, *self._parser.finish(text, ids), finished)
+        return self._fold(token, *self._parser.finish(text, ids), finished)
 
     def _is_hidden_end(self, token_id: int) -> bool:
         ends = token_id in self._eos_ids or token_id in self.sequence.sampling.stop_token_ids

@@ -87,14 +87,17 @@ class _TenantSeries(Collector):
 
     def _series_of(self, tenant: str) -> str:
         seen, now = self._last_seen, time.monotonic()
-        if seen.pop(tenant, None) is None and len(seen) >= MOST_TENANTS:
+        if seen.pop(tenant, None) is not None:
+            seen[tenant] = now
+            return tenant
+        if len(seen) >= MOST_TENANTS:
             oldest = next(iter(seen))
             if now - seen[oldest] < _IDLE_SECONDS:
                 return OTHERS
             del seen[oldest]
             self._tokens.remove(oldest)
         seen[tenant] = now
-        self._tokens.labels(tenant)
+        self._tokens.labels(tenant)  # so that there is a series to remove later
         return tenant
 
     def add_tokens(self, tenant: str, count: int) -> None:

@@ -3,6 +3,8 @@
 from collections import abc
 from dataclasses import dataclass
 
+import orjson
+
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.errors import flat_error
@@ -40,6 +42,19 @@ class Wanted:
 
 
 class LmiRenderer:
+    __slots__ = (
+        "_extra",
+        "_frame",
+        "_framing",
+        "_placeholders",
+        "_style",
+        "_template",
+        "content_type",
+        "streams",
+        "wanted",
+        "wants_every_token",
+    )
+
     def __init__(self, style: Style, framing: Framing, wanted: Wanted) -> None:
         self._style, self._framing, self.wanted = style, framing, wanted
         self.content_type = framing.content_type
@@ -73,7 +88,7 @@ class LmiRenderer:
         token = events[0]
         assert type(token) is Token
         if self._template and not output.finished:
-            logprob = compact(finite(token.logprob))
+            logprob = orjson.dumps(finite(token.logprob))
             return self._frame(self._template % (token.id, compact(token.text), logprob))
         record: Json = {"index": output.index} if self._style.padded or self.wanted.indexed else {}
         record["token"] = self._token(token.id, token.text, token.logprob)

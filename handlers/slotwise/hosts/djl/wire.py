@@ -45,9 +45,9 @@ def next_item(buffer: ReplyBuffer, is_first: bool) -> tuple[bytes, bool]:
     data, last = buffer.take(MOST_BYTES)
     if last and buffer.error:
         return failure(buffer.error), True
-    if data and not is_first:
-        last = False
-    return piece(data, last), last
+    if not last or (data and not is_first):
+        return _DATA.pack(1, 4, b"data", len(data)) + data, False
+    return piece(data, True), True
 
 
 NOTHING = piece(b"", False)
