@@ -102,6 +102,7 @@ class Output:
     prompt: PromptFacts
     vocabulary: TokenText
     seed: int | None = None
+    is_parsed: bool = False  # without a parser, the text is just the tokens' pieces
     # One entry for each token. `tops` stays empty unless alternatives were asked for.
     ids: list[int] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
@@ -113,11 +114,10 @@ class Output:
     finished: Finished | None = None
 
     def fold_text(self, token: Token) -> Events:
-        """A quicker `fold` for the usual token, which adds its own text. Return its events."""
+        """A quicker `fold` for a token that is not parsed and not the last. Return its events."""
         self.ids.append(token.id)
         self.pieces.append(token.text)
         self.logprobs.append(token.logprob)
-        self.text_parts.append(token.text)
         if token.top is not None:
             self.tops.append(token.top)
         return token, TextDelta(token.text)
@@ -150,7 +150,7 @@ class Output:
 
     @property
     def text(self) -> str:
-        return "".join(self.text_parts)
+        return "".join(self.text_parts if self.is_parsed else self.pieces)
 
     @property
     def reasoning(self) -> str:

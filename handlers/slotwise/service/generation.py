@@ -53,6 +53,7 @@ class Generation:
             admitted.prompt_index, sequence.token_ids, sequence.prompt_length, admitted.prompt_text
         )
         self.output = Output(index, prompt, vocabulary, sequence.sampling.seed)
+        self.output.is_parsed = admitted.parser is not None
         self.scheduled_at = self.first_token_at = 0.0
         rules = admitted.rules
         self._include_stop = rules.include_stop

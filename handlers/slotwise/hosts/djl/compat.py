@@ -17,32 +17,61 @@ from slotwise.common.logs import log
 from slotwise.hosts.djl.wire import INT, NOTHING, SHORT, encode_message, encode_text, piece, plain
 
 
-def _read(self: Any, connection: Any) -> None:
-    """Stand in for Input.read, on the one connection that a worker has."""
-    global _reader
-    if _reader is None or _reader[0] is not connection:
-        _reader = connection, connection.makefile("rb", 1 << 16)
-    read, unpack = _reader[1].read, INT.unpack
+class _Reader:
+    """Reads calls from the one connection that a worker has."""
 
-    def text() -> str | None:
-        (size,) = unpack(read(4))
-        return None if size < 0 else read(size).decode()
+    def __init__(self, connection: Any) -> None:
+        self.connection, self._file = connection, connection.makefile("rb", 1 << 16)
+        # A rolling batch sends the same empty items at each step, until a request comes or goes.
+        self._usual_keys: list[str | None] = []
+        self._usual_bytes = b""
+        self._last_count = 0
 
-    try:
+    def _text(self) -> str | None:
+        (size,) = INT.unpack(self._file.read(4))
+        return None if size < 0 else self._file.read(size).decode()
+
+    def read_into(self, inputs: Any) -> None:
+        read, text = self._file.read, self._text
         for _ in range(*SHORT.unpack(read(2))):
             key = text()
-            self.properties[key] = text()
-        keys, values = self.content.keys, self.content.values
-        for _ in range(*SHORT.unpack(read(2))):
+            inputs.properties[key] = text()
+        keys, values = inputs.content.keys, inputs.content.values
+        (count,) = SHORT.unpack(read(2))
+        if count and count == len(self._usual_keys) and self._skip_usual_items():
+            keys += self._usual_keys
+            values += [b""] * count
+            return
+        for _ in range(count):
             keys.append(text())
-            (size,) = unpack(read(4))
+            (size,) = INT.unpack(read(4))
             values.append(read(size) if size > 0 else b"")
+        # Only once a size has lasted for two steps, since building these costs as much as a read.
+        is_steady, self._last_count = count == self._last_count, count
+        if is_steady and all(keys) and not any(values):
+            self._usual_keys = list(keys)
+            self._usual_bytes = b"".join(encode_text(key) + INT.pack(0) for key in keys)
+
+    def _skip_usual_items(self) -> bool:
+        is_usual = self._file.peek().startswith(self._usual_bytes)
+        if is_usual:
+            self._file.read(len(self._usual_bytes))
+        return bool(is_usual)
+
+
+_reader: _Reader | None = None
+
+
+def _read(self: Any, connection: Any) -> None:
+    """Stand in for Input.read."""
+    global _reader
+    if _reader is None or _reader.connection is not connection:
+        _reader = _Reader(connection)
+    try:
+        _reader.read_into(self)
     except struct.error:
         raise ValueError("Connection disconnected") from None
     self.function_name = self.properties.get("handler")
-
-
-_reader: tuple[Any, Any] | None = None
 
 
 class _Sample(io.BytesIO):
