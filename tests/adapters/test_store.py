@@ -253,3 +253,12 @@ async def test_an_adapter_that_fails_to_load_is_not_tried_for_each_request(
             assert [(await ask(service, name)).status for name in ("broken", "a")] == [424, 200]
     log = capsys.readouterr().out
     assert (log.count("adapter broken was not loaded"), log.count("adapter a loaded")) == (1, 2)
+
+
+async def test_a_burst_of_new_names_does_not_overfill_the_disk(stored, bucket, prefix, tiny):
+    for index in range(30):
+        bucket.put(f"{prefix}/t{index}.tar.gz", archive(tiny.a))
+    async with stored(adapter_store_max_adapters=3) as service:
+        answers = await asyncio.gather(*(ask(service, f"t{index}") for index in range(30)))
+        assert {answer.status for answer in answers} <= {200, 429}
+        assert 3 <= len(service.adapters.entries) <= 3 + 4  # and the downloads at once

@@ -44,6 +44,7 @@ class AdapterStore:
         self._misses: dict[str, float] = {}  # when each is forgotten, soonest first
         self._fetches: dict[str, asyncio.Task[None]] = {}
         self._lookups = ThreadPoolExecutor(_LOOKUPS, "slotwise-lookup")
+        self._downloading = asyncio.Semaphore(DOWNLOADS)
         self._refresher = asyncio.get_running_loop().create_task(self._keep_fresh())
 
     def close(self) -> None:
@@ -86,9 +87,10 @@ class AdapterStore:
             found = await self._look_up(name)
             if found is None:
                 return self._remember_miss(name)
-            self._make_room()
-            await self._registry.put(self._new_entry(name, found[0]), found[1], replacing=None)
-            self._cached[name] = None
+            async with self._downloading:  # so that only so many are not counted yet
+                self._make_room()
+                await self._registry.put(self._new_entry(name, found[0]), found[1], replacing=None)
+                self._cached[name] = None
         except S3Error as error:
             log.error("adapter %s was not fetched: %s", label(name), error)
             raise RequestError("the adapter store cannot be read; the log says why", 503) from None

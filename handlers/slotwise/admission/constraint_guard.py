@@ -6,6 +6,7 @@ each new constraint is first tried in another process, `constraint_trial.py`.
 Invariants:
 
 - One trial runs at a time, and each tenant has at most one waiting for its turn.
+- A trial that has begun runs to its end even if its request leaves. One that has not is dropped.
 - A verdict is remembered, so a constraint that is in use costs one hash.
 """
 
@@ -15,14 +16,15 @@ import hashlib
 import os
 import subprocess
 import sys
-import threading
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import orjson
 
 from slotwise.common.errors import RequestError
 from slotwise.common.locks import KeyedLock
+from slotwise.common.tasks import background
 from slotwise.protocol.jobs import Constraint
 
 _REMEMBERED = 4096
@@ -34,7 +36,7 @@ class ConstraintGuard:
         self._libraries = libraries if hasattr(os, "fork") else ()
         self._verdicts: dict[bytes, str] = {}  # least recently used first
         self._turns, self._trying = KeyedLock(), asyncio.Lock()
-        self._pipe = threading.Lock()  # a cancelled caller leaves its thread waiting on the pipe
+        self._current_trial: asyncio.Task[Any] | None = None
         self._process: subprocess.Popen[bytes] | None = None
 
     async def check(self, constraint: Constraint | None, tenant: str) -> None:
@@ -45,28 +47,38 @@ class ConstraintGuard:
             {"kind": constraint.kind, "value": constraint.value, "whitespace": whitespace}
         )
         key = hashlib.sha256(line).digest()
-        if key not in self._verdicts:
-            async with self._turns.hold(tenant), self._trying:
-                if key not in self._verdicts:
-                    self._verdicts[key] = await asyncio.to_thread(self._try, line)
-        verdict = self._verdicts[key] = self._verdicts.pop(key)
-        if len(self._verdicts) > _REMEMBERED:
-            del self._verdicts[next(iter(self._verdicts))]
+        if key in self._verdicts:
+            verdict = self._verdicts[key] = self._verdicts.pop(key)
+        else:
+            trial = background(self._take_turn(key, line, tenant))
+            try:
+                verdict = await asyncio.shield(trial)
+            finally:
+                if trial is not self._current_trial:
+                    trial.cancel()
         if verdict:
             raise RequestError(
                 f"{constraint.source} is refused: {verdict}", param=constraint.source
             )
 
+    async def _take_turn(self, key: bytes, line: bytes, tenant: str) -> str:
+        async with self._turns.hold(tenant), self._trying:
+            self._current_trial = asyncio.current_task()
+            if key not in self._verdicts:
+                self._verdicts[key] = await asyncio.to_thread(self._try, line)
+                if len(self._verdicts) > _REMEMBERED:
+                    del self._verdicts[next(iter(self._verdicts))]
+            return self._verdicts[key]
+
     def _try(self, line: bytes) -> str:
-        with self._pipe:
-            if self._process is None or self._process.poll() is not None:
-                self._process = self._start()
-            assert self._process.stdin and self._process.stdout
-            with contextlib.suppress(BrokenPipeError):
-                self._process.stdin.write(line + b"\n")
-                self._process.stdin.flush()
-            if answer := self._process.stdout.readline():
-                return answer.decode().strip()
+        if self._process is None or self._process.poll() is not None:
+            self._process = self._start()
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(line + b"\n")
+            self._process.stdin.flush()
+        if answer := self._process.stdout.readline():
+            return answer.decode().strip()
         raise RequestError("the process that checks constraints has stopped", 500)
 
     def _start(self) -> "subprocess.Popen[bytes]":

@@ -57,7 +57,8 @@ class Service:
         adapters.on_removed = self.recorder.forget_adapter
         adapters.on_refused = self.recorder.note_refused_adapter
         self.watchdog = Watchdog(engine, settings.stall_timeout)
-        self.watchdog.probes += self._workers.stuck, adapters.residency.stuck
+        self.watchdog.thread_probe = self._workers.stuck
+        self.watchdog.engine_probe = adapters.residency.stuck
         self.watchdog.listeners.append(self.stop_all)
 
     def submit(self, raw: RawRequest, buffer: ReplyBuffer) -> LiveRequest:

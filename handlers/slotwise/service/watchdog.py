@@ -22,7 +22,8 @@ class Watchdog:
         self.failure: EngineDeadError | None = None
         self.listeners: list[Callable[[EngineDeadError], object]] = []
         # Each is given the timeout, and says what has been stuck for that long, if anything has.
-        self.probes: list[Callable[[float], str | None]] = []
+        self.thread_probe: Callable[[float], str | None] = lambda seconds: None
+        self.engine_probe: Callable[[float], str | None] = lambda seconds: None
         self._task = asyncio.get_running_loop().create_task(self._watch())
 
     async def healthy(self) -> bool:
@@ -45,6 +46,12 @@ class Watchdog:
     def close(self) -> None:
         self._task.cancel()
 
+    async def _stuck(self) -> str | None:
+        # A call to the engine may only be waiting for a long step to end.
+        if self.engine_probe(self._stall_timeout) and not await self._engine.is_working():
+            return self.engine_probe(self._stall_timeout)
+        return self.thread_probe(self._stall_timeout)
+
     async def _watch(self) -> None:
         tick = min(1.0, self._stall_timeout / 2 or 1.0)
         seen, silent = 0, 0.0
@@ -53,9 +60,8 @@ class Watchdog:
             # Ticks, not the clock: time in which this loop was blocked is not the engine's fault.
             silent = silent + tick if self.progress.running and self.progress.steps == seen else 0.0
             seen = self.progress.steps
-            for probe in self.probes if self._stall_timeout else ():
-                if stuck := probe(self._stall_timeout):
-                    self.declare(EngineDeadError(f"{stuck} (option.stall_timeout)"))
+            if self._stall_timeout and (stuck := await self._stuck()):
+                self.declare(EngineDeadError(f"{stuck} (option.stall_timeout)"))
             if 0 < self._stall_timeout < silent:
                 silent = 0.0
                 reason = f"no token for {self._stall_timeout:g} s (option.stall_timeout)"
