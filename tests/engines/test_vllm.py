@@ -16,7 +16,7 @@ from slotwise.settings import load
 from tests.engines.conftest import sequence, steps_of
 from tests.support import models
 from tests.support.client import lmi
-from tests.support.deployments import deploy
+from tests.support.deployments import ON_GPU_RUNNER, deploy
 from tests.support.local import serving
 from tests.support.scripted import ScriptedEngine
 from tests.support.servers import VLLM_ON_CPU, write_model_dir
@@ -203,6 +203,11 @@ async def test_speculation_carries_several_tokens_in_a_step_beside_an_adapter(ti
             local.ask(lmi(prompt, 24, adapter_id="a", allowed_token_ids=allowed)),
         )
         refused = await local.ask(lmi(prompt, logprob_token_ids=[0]))
+        short = await local.ask(lmi([65], 4))
+    if ON_GPU_RUNNER:
+        assert short.ids == models.reference(tiny.base, [65], 4)
+    else:
+        assert short.status == 400 and "only one token" in short.error
     assert refused.status == 400 and "option.speculative_config" in refused.error
     of_base, of_adapter = (
         models.reference(tiny.base, prompt, 24, path, prefix_allowed_tokens_fn=lambda *_: allowed)

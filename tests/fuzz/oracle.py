@@ -11,7 +11,7 @@ import torch
 
 from tests.fuzz.requests import CHOICES
 from tests.support import models
-from tests.support.deployments import ROUNDING
+from tests.support.deployments import ON_GPU_RUNNER, ROUNDING
 
 ENDS = {models.EOS, models.SECOND_EOS}
 TOKENIZER = models.byte_tokenizer()
@@ -160,7 +160,9 @@ def check(local, prompt, body, answer):
         if trace := _tokens(body, "trace_decode_token_ids"):
             assert tokens == trace[: len(tokens)], "trace_decode_token_ids had no effect"
             continue
-        known = [] if "prompt_embeds" in body else prompt
+        known = prompt
+        if "prompt_embeds" in body:  # runner V2 stands token 0 in for each embedding
+            known = [0] if ON_GPU_RUNNER and local.engine.info.name == "vllm" else []
         for at, token in enumerate(tokens):
             adjusted = _adjusted(body, logits[len(prompt) - 1 + at], known, tokens[:at])
             _check_choice(body, adjusted, token)

@@ -79,7 +79,7 @@ KNOWN = {
 @st.composite
 def prompts(draw, base):
     """Return the token ids and the fields that carry them. Long ones share cache blocks."""
-    length = draw(among(1, 2, 3, 3, 9, 9, 9, 130, 258, CONTEXT - 2, CONTEXT - 1, CONTEXT))
+    length = draw(among(1, 2, 3, 3, 9, 9, 9, 129, 130, 258, CONTEXT - 2, CONTEXT - 1, CONTEXT))
     ids = [65 + at % 2 for at in range(length - 1)] + [draw(TOKEN)]
     if draw(st.integers(0, 7)) == 7:
         rows = models.load(base).get_input_embeddings().weight.detach()[ids]

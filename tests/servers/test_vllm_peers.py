@@ -170,6 +170,7 @@ def test_inputs_that_would_hang_or_kill_vllm_never_reach_it(server, tiny):
         {"ignore_eos": "perhaps"},
         {"logit_bias": {"5": "nan"}},
         {"skip_reading_prefix_cache": "x"},
+        {"skip_reading_prefix_cache": False, "decoder_input_details": True},
         {"logprob_token_ids": [2**63]},
         {"repetition_detection": {"max_pattern_size": "x"}},
         {"repetition_detection": {"max_patern_size": 2}},

@@ -90,6 +90,8 @@ class Admission:
         for index, given in enumerate(job.prompts):
             adapter = adapters[index % len(adapters)]
             prompt = self._prompts.prepare(job, given, adapter)
+            if prompt.length == 1 and (reason := self._info.limits.one_token_prompts):
+                raise RequestError(f"prompt has only one token: {reason}", param="prompt")
             max_tokens = self._max_tokens(job, prompt.length, sampling.min_tokens)
             if len(adapters) > 1:
                 context = dataclasses.replace(context, adapter=adapter.name if adapter else None)

@@ -40,6 +40,11 @@ def uses_gpu_runner(config: Any) -> bool:
     return bool(getattr(config, "use_v2_model_runner", True))
 
 
+def pads_short_prefills(config: Any) -> bool:
+    """With speculation, a prefill of one token is padded with drafts, which V1 may then accept."""
+    return bool(config.speculative_config) and not uses_gpu_runner(config)
+
+
 def batch_size(config: Any) -> int:
     return int(config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size)
 
@@ -58,7 +63,13 @@ def limits(config: Any) -> EngineLimits:
     head = "it changes lm_head, and vLLM cannot score a prompt through that"
     items = {"logprob_token_ids": getattr(vllm.sampling_params, "MAX_LOGPROB_TOKEN_IDS", 128)}
     if not uses_gpu_runner(config):
-        return EngineLimits(temperature, items, head_adapter_prompt_logprobs=head)
+        short = "vLLM answers that wrongly with option.speculative_config"
+        return EngineLimits(
+            temperature,
+            items,
+            one_token_prompts=short if pads_short_prefills(config) else None,
+            head_adapter_prompt_logprobs=head,
+        )
     from vllm.v1.worker.gpu.sample import bad_words, logit_bias
 
     # The bad-word tables were constants before they became environment variables.

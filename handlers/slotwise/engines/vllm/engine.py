@@ -71,6 +71,13 @@ class VllmEngine:
             prompt["prompt_token_ids"] = sequence.token_ids
         return self.llm.renderer.render_cmpl([prompt])[0]
 
+    def _avoids_cache(self, sequence: Sequence) -> bool:
+        """Say whether a cache hit could leave a prefill of one token, where that is unsafe."""
+        config = self.llm.vllm_config
+        if not compat.pads_short_prefills(config):
+            return False
+        return bool(sequence.prompt_length % config.cache_config.block_size == 1)
+
     def _failure(self, error: Exception, sequence: Sequence, begun: bool) -> RequestError:
         if isinstance(error, RequestError):
             return error
@@ -91,7 +98,7 @@ class VllmEngine:
             collector = await add(
                 sequence.key,
                 await self._prompt(sequence),
-                sampling.sampling_params(sequence),
+                sampling.sampling_params(sequence, self._avoids_cache(sequence)),
                 lora_request=lora.lora_request(sequence.adapter) if sequence.adapter else None,
                 priority=sampling.queue_priority(sequence) if self._by_priority else 0,
                 trace_headers=sequence.trace_headers,

@@ -76,7 +76,7 @@ def constraint_libraries(config: Any) -> list[str]:
     return [library for name, library in names.items() if backend == "auto" or name in backend]
 
 
-def sampling_params(sequence: Sequence) -> Any:
+def sampling_params(sequence: Sequence, avoid_cache: bool = False) -> Any:
     guided = None
     if constraint := sequence.constraint:
         if constraint.options:
@@ -87,6 +87,14 @@ def sampling_params(sequence: Sequence) -> Any:
             )
         guided = StructuredOutputsParams(**{constraint.kind: constraint.value})
     options = sequence.sampling.requested()
+    if sequence.prompt_logprobs is not None and options.get("skip_reading_prefix_cache") is False:
+        raise RequestError(
+            "skip_reading_prefix_cache cannot be false when the prompt is scored: "
+            "cached tokens have no logprobs",
+            param="skip_reading_prefix_cache",
+        )
+    if avoid_cache:
+        options["skip_reading_prefix_cache"] = True
     return SamplingParams(
         **options,
         max_tokens=sequence.max_tokens,
