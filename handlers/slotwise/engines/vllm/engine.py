@@ -53,7 +53,8 @@ class VllmEngine:
             max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else _MOST_LOGPROBS,
             batch_size=compat.batch_size(llm.vllm_config),
             adapter_capacity=lora.adapter_capacity(settings),
-            constraint_libraries=sampling.constraint_libraries(llm.vllm_config),
+            # Both, whatever the back end: xgrammar alone passes a regex that then kills vLLM.
+            constraint_libraries=["xgrammar", "llguidance"],
             limits=compat.limits(llm.vllm_config),
             layers=lora.LoadedLayers(settings, llm) if lora.has_extension(llm) else None,
             spell_bad_words=sampling.BadWordSpeller(tokenizer),

@@ -70,12 +70,6 @@ def queue_priority(sequence: Sequence) -> int:
     return max(INT64_MIN, min(sequence.priority + gap, INT64_MAX))
 
 
-def constraint_libraries(config: Any) -> list[str]:
-    backend = config.structured_outputs_config.backend
-    names = {"xgrammar": "xgrammar", "guidance": "llguidance"}
-    return [library for name, library in names.items() if backend == "auto" or name in backend]
-
-
 def sampling_params(sequence: Sequence, avoid_cache: bool = False) -> Any:
     guided = None
     if constraint := sequence.constraint:
