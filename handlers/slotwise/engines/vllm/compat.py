@@ -57,11 +57,14 @@ def _highest_temperature() -> float:
     return EngineLimits().temperature
 
 
-def limits(config: Any) -> EngineLimits:
+def limits(config: Any, end_tokens: int) -> EngineLimits:
     """Runner V2 samples from fixed tables, and a request that overflows one kills the engine."""
     temperature = _highest_temperature()
     head = "it changes lm_head, and vLLM cannot score a prompt through that"
     items = {"logprob_token_ids": getattr(vllm.sampling_params, "MAX_LOGPROB_TOKEN_IDS", 128)}
+    if most := getattr(envs, "VLLM_MAX_STOP_TOKEN_IDS", None):
+        # From 0.35. The core checks it again with the end tokens added, and then stops reading.
+        items["stop_token_ids"] = most - end_tokens
     if not uses_gpu_runner(config):
         short = "vLLM answers that wrongly with option.speculative_config"
         return EngineLimits(

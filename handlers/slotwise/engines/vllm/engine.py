@@ -55,7 +55,7 @@ class VllmEngine:
             adapter_capacity=lora.adapter_capacity(settings),
             # Both, whatever the back end: xgrammar alone passes a regex that then kills vLLM.
             constraint_libraries=["xgrammar", "llguidance"],
-            limits=compat.limits(llm.vllm_config),
+            limits=compat.limits(llm.vllm_config, len(end_tokens(tokenizer, own))),
             layers=lora.LoadedLayers(settings, llm) if lora.has_extension(llm) else None,
             spell_bad_words=sampling.BadWordSpeller(tokenizer),
             vet_adapter=functools.partial(lora.check_config, llm),
