@@ -7,7 +7,7 @@ from tests.support import djl
 
 os.environ.update(djl.NO_CALLS_HOME)
 
-from benchmarks import fairness, growth, handler_cost, on_torch, on_vllm
+from benchmarks import embeddings, fairness, growth, handler_cost, on_torch, on_vllm
 
 # Each with its default number of rounds.
 BENCHMARKS = {
@@ -16,6 +16,7 @@ BENCHMARKS = {
     "djl": (on_vllm.under_djl, 15),
     "native": (on_vllm.native, 15),
     "torch": (on_torch.run, 3),
+    "embeddings": (embeddings.run, 7),
     "fairness": (fairness.run, 11),
 }
 

@@ -42,7 +42,6 @@ def reference() -> str:
         "Options for the torch engine": table(TorchOptions),
         "Other spellings": spellings(keys.ALIASES),
         "Other spellings on TensorRT-LLM": spellings(keys.TRTLLM_ALIASES),
-        "Keys that stop the load when turned on": grouped("Why", keys.UNSUPPORTED),
         "Dead keys, which warn": grouped("What to do", keys.DEAD),
     }
     return "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())

@@ -14,12 +14,12 @@ from slotwise.admission.generation_config import checked_defaults
 from slotwise.common.logs import log
 from slotwise.common.processes import Reaper
 from slotwise.dialects.registry import DialectRegistry
-from slotwise.engines.download import download_model
+from slotwise.engines.download import fetch_model
 from slotwise.service.service import Service
 from slotwise.settings.findings import masked
 from slotwise.settings.model import OUTPUT_FORMATS, Settings
 from slotwise.usercode.discovery import discover
-from slotwise.usercode.loader import CodeLoader
+from slotwise.usercode.loader import CodeLoader, check_roles
 
 NO_CALLS_HOME = {
     "OPT_OUT_TRACKING": "true",
@@ -54,6 +54,7 @@ async def start(settings: Settings, files: Copies, is_restarted: bool = False) -
     # Before the engine, so that a mistake in model.py or a template costs seconds, not minutes.
     named = settings.output_formatter
     functions = discover(settings.model_dir, None if named in OUTPUT_FORMATS else named)
+    check_roles(functions, settings)
     settings.read_chat_template()
 
     model = masked("model_id", settings.model)
@@ -62,8 +63,7 @@ async def start(settings: Settings, files: Copies, is_restarted: bool = False) -
     if is_restarted and settings.stall_timeout:
         frozen_after = max(settings.stall_timeout, _SHORTEST_FREEZE_SECONDS)
     reaper = Reaper(frozen_after) if frozen_after or settings.engine != "torch" else None
-    if settings.model.startswith("s3://"):
-        settings.model_id = str(await asyncio.to_thread(download_model, settings.model))
+    await asyncio.to_thread(fetch_model, settings)
     engine = await engines.load(settings)
     try:
         engine.info.generation_config = checked_defaults(engine.info)
@@ -71,6 +71,7 @@ async def start(settings: Settings, files: Copies, is_restarted: bool = False) -
         loader = CodeLoader(settings, engine.info, dialects, lambda: list(adapters.entries))
         adapters: Registry = Registry(settings, engine, files, loader)
         code = loader.build(functions)
+        await loader.announce_load(functions)
         await adapters.start()
         service = Service(settings, engine, dialects, adapters, code)
     except BaseException:

@@ -120,7 +120,7 @@ async def test_every_spelling_of_a_constraint(local, fields, kind, value):
 
 def test_templates_get_one_start_token_and_their_variables():
     tokenizer = models.byte_tokenizer()
-    render = TemplateRenderer(tokenizer, Vocabulary(tokenizer), None, as_parts=False)
+    render = TemplateRenderer(tokenizer, Vocabulary(tokenizer), None, "string")
     chat = Conversation([Message("user", [TextPart("hi")])], template_kwargs={"greeting": "robot"})
     assert render(chat, None).token_ids == models.ids_of("user: hi\nrobot:")
     tokenizer.chat_template = None

@@ -94,7 +94,7 @@ def test_a_bad_adapter_at_start_does_not_kill_the_worker(tiny, tmp_path):
     ("options", "edit"),
     [
         ({"async_mode": "true"}, "remove option.async_mode, or set option.rolling_batch=disable"),
-        ({"bedrock_compat": "true"}, "option.bedrock_compat=true is refused"),
+        ({"task": "translation"}, "it must be text-generation, text-embedding"),
     ],
 )
 def test_djl_is_told_the_edit_to_make(tiny, tmp_path, options, edit):

@@ -29,8 +29,16 @@ def test_openai_routes(server):
     refused = post(server, {"messages": [], "top_p": 1}, path="/v1/chat/completions")
     assert refused.status == 400
     assert refused.json["error"].keys() == {"message", "type", "param", "code"}
-    assert "embeddings" in post(server, {"input": "hi"}, path="/v1/embeddings").error
+    embedded = post(server, {"input": "hi"}, path="/v1/embeddings")
+    assert embedded.status == 404 and "option.task=text-embedding" in embedded.error
     assert post(server, {}, path="/nowhere").status == 404
+
+
+@native
+def test_batch_transform_is_told_how_to_send(server):
+    parameters = server.http.get("/execution-parameters").json()
+    assert parameters["BatchStrategy"] == "MULTI_RECORD"
+    assert parameters["MaxConcurrentTransforms"] * parameters["MaxPayloadInMB"] <= 100
 
 
 @native

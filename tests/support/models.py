@@ -10,6 +10,7 @@ import torch
 import transformers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 BOS, EOS, SECOND_EOS = 256, 257, 258
 HIDDEN = 128
 TEMPLATE = (

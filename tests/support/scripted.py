@@ -36,7 +36,8 @@ class QuickTokenizer:
         return self.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
     def apply_chat_template(self, messages, **_):
-        return messages[-1]["content"]
+        content = messages[-1]["content"]
+        return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
 class ScriptedEngine:
@@ -59,6 +60,7 @@ class ScriptedEngine:
             },
             refusals={"min_p": "set option.example"},
             model_config=config,
+            media={"image": 4},
         )
         self.sequences, self.running, self.adapters = [], set(), {}
         self.most_adapters = self.most_running = 0

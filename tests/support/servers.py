@@ -29,6 +29,9 @@ VLLM_ON_CPU = {
     "max_num_batched_tokens": 512,
     "kv_cache_memory_bytes": 64 << 20,
 }
+POOLING_ON_CPU = {
+    name: VLLM_ON_CPU[name] for name in ("dtype", "enforce_eager", "kv_cache_memory_bytes")
+}
 SMALL_MACHINE = {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",

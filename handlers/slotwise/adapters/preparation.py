@@ -50,6 +50,8 @@ class Preparer:
         self._downloads.shutdown(wait=False, cancel_futures=True)
 
     def _runs_code(self, entry: Registration) -> bool:
+        if self._settings.peft_folder:
+            return False  # a model.py there is the model's own
         allowed = self._settings.adapter_code
         return allowed == "all" or (allowed == "local" and not entry.is_fetched)
 
@@ -70,7 +72,7 @@ class Preparer:
             entry.warning = unused_template_warning(folder, self._settings)
             if self._runs_code(entry):
                 entry.code = self._load_code(folder)
-            elif (folder / "model.py").exists():
+            elif (folder / "model.py").exists() and not self._settings.peft_folder:
                 entry.warning = unused_code_warning(self._settings)
         except (BadAdapterError, LoadError) as error:
             raise BadAdapterError(str(error)) from None

@@ -21,7 +21,7 @@ from slotwise.adapters.registration import AdapterState, Registration
 from slotwise.adapters.residency import Residency
 from slotwise.adapters.sources import Source, open_source
 from slotwise.common.checks import short_string
-from slotwise.common.errors import EngineDeadError, RequestError, show
+from slotwise.common.errors import EngineDeadError, LoadError, RequestError, show
 from slotwise.common.locks import KeyedLock
 from slotwise.common.logs import label, log
 from slotwise.common.s3 import S3Error
@@ -67,6 +67,8 @@ class Registry:
     async def start(self) -> None:
         """Restore what an earlier worker had, or else register the model directory's adapters."""
         self._starting = True
+        if self._settings.peft_folder:
+            return await self._start_with_one(self._settings.peft_folder)
         records = self._copies.open() if self._settings.enable_lora else None
         if records is None:
             for folder in find_adapters(self._settings.model_dir):
@@ -76,6 +78,17 @@ class Registry:
             await self._restore(record)
         self._starting = False
         self._record()
+
+    async def _start_with_one(self, folder: Path) -> None:
+        """The adapter that option.model_id names takes the model's name, and cannot be changed."""
+        self._copies.open()
+        entry = Registration(self._settings.served_names[0], str(folder))
+        try:
+            await self._preparer.prepare(entry, open_source(entry.src))
+            await self._preload(entry)
+        except BadAdapterError as error:
+            raise LoadError(f"option.model_id is an adapter that is unusable: {error}") from None
+        self.entries[entry.name] = entry
 
     async def _restore(self, record: Json) -> None:
         copy_name, reason = record.pop("copy"), record.pop("failure")
@@ -104,6 +117,8 @@ class Registry:
     def resolve(self, choice: AdapterChoice) -> Sequence[str]:
         """Return the adapters' names, "" for the base model."""
         model = choice.model
+        if self._settings.peft_folder:
+            return [name or self._settings.served_names[0] for name in choice.names or ("",)]
         if model is None or model in self._base_names:
             return choice.names or ("",)
         if model in self.entries or model in self._changes:
@@ -195,7 +210,7 @@ class Registry:
 
     async def unregister(self, name: str) -> None:
         async with self._changes.hold(name):
-            if name not in self.entries:
+            if name not in self.entries or self._settings.peft_folder:
                 raise _not_found(name)
             self.drop(self.entries[name])
             log.info("adapter %s unregistered", label(name))
@@ -225,6 +240,8 @@ class Registry:
     def _check_options(self, entry: Registration) -> None:
         if not self._settings.enable_lora:
             raise BadAdapterError(LORA_OFF)
+        if self._settings.peft_folder:
+            raise BadAdapterError("option.model_id is itself an adapter")
         if short_string("name", entry.name) in self._base_names:
             raise BadAdapterError("that name means the base model")
         if not entry.pin:

@@ -12,6 +12,7 @@ import orjson
 
 from slotwise.adapters.checkpoint import is_head
 from slotwise.admission.options import OptionChecker
+from slotwise.admission.pooling import PoolAdmission
 from slotwise.admission.prompts import PreparedPrompt, PromptPreparer
 from slotwise.admission.token_rules import check_token_rules, spell_bad_words
 from slotwise.common import limits, logs
@@ -66,6 +67,10 @@ class Admission:
         self._options = OptionChecker(info)
         self._prompts = PromptPreparer(info, settings, self.vocabulary)
         self._key_prefix, self._keys = uuid.uuid4().hex[:6], itertools.count()
+        self.pooling = PoolAdmission(info, self._new_key)
+
+    def _new_key(self, context: RequestContext) -> str:
+        return f"{logs.label(context.id)}-{self._key_prefix}{next(self._keys):x}"
 
     def admit(
         self,
@@ -76,7 +81,7 @@ class Admission:
         logits_hook: LogitsHook | None,
     ) -> list[Admitted]:
         """`adapters` has one entry, or one for each prompt. The cheap checks come first."""
-        self._check_counts(job, len(adapters))
+        self._check_counts(job)
         options = self._options.check_job(job)
         self._check_features(job, adapters)
         _check_repeated_work(job, options)
@@ -97,7 +102,7 @@ class Admission:
                 context = dataclasses.replace(context, adapter=adapter.name if adapter else None)
             for choice in range(job.sequences_per_prompt):
                 sequence = Sequence(
-                    key=f"{logs.label(context.id)}-{self._key_prefix}{next(self._keys):x}",
+                    key=self._new_key(context),
                     context=context,
                     token_ids=prompt.token_ids,
                     max_tokens=max_tokens,
@@ -113,24 +118,20 @@ class Admission:
                     extra_args=job.extra_args,
                     logits_hook=logits_hook,
                     hints=prompt.chat.hints if prompt.chat else {},
+                    media=prompt.chat.media if prompt.chat else None,
                 )
                 rules, parser = _text_rules(job, prompt), _parser(given, prompt)
                 admitted.append(Admitted(sequence, index, prompt.text, rules, parser, most_tokens))
         _check_prompt_logprobs(job, admitted)
         return admitted
 
-    def _check_counts(self, job: GenerateJob, adapters: int) -> None:
+    def _check_counts(self, job: GenerateJob) -> None:
         prompts, each = len(job.prompts), job.sequences_per_prompt
         if prompts * _POSITIVE("sequences_per_prompt", each) > limits.SEQUENCES:
             raise RequestError(
                 f"{prompts} prompts times sequences_per_prompt={each} is more than "
                 f"the limit of {limits.SEQUENCES} sequences",
                 param="sequences_per_prompt",
-            )
-        if adapters not in (1, prompts):
-            raise RequestError(
-                f"adapters has {adapters} names for {prompts} prompts; send one, or one for each",
-                param="adapters",
             )
         alternatives = integer(0, self._info.max_logprobs)
         for name, count in (("logprobs", job.logprobs), ("prompt_logprobs", job.prompt_logprobs)):

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import orjson
 
+from slotwise.admission.pictures import decode_pictures
+from slotwise.common import limits
 from slotwise.common.checks import wrong
-from slotwise.common.errors import RequestError, show
+from slotwise.common.errors import ErrorKind, RequestError, show
 from slotwise.common.tensors import Tensor
 from slotwise.protocol.engine import Adapter, EngineInfo, RenderedChat
 from slotwise.protocol.jobs import Conversation, Embeds, GenerateJob, Prompt, Text
@@ -15,6 +17,7 @@ from slotwise.text.templates import TemplateRenderer
 from slotwise.text.vocabulary import Vocabulary
 
 _CHAT_OVERHEAD = 1 << 16  # room for the JSON around the text that a template prints
+_TOO_LONG = "context_length_exceeded: prompt is too long"
 _FLOATS = ("float16", "bfloat16", "float32")
 
 
@@ -34,14 +37,28 @@ def _refuse(problem: str) -> RequestError:
     return RequestError(f"prompt {problem}", param="prompt")
 
 
+def too_long(message: str) -> RequestError:
+    """Frameworks fall back to another model, or shorten the chat, when they see these words."""
+    error = RequestError(f"{message} ({_TOO_LONG})", param="prompt")
+    error.kind = ErrorKind.TOO_LONG
+    return error
+
+
+def check_token_ids(ids: list[int], size: int) -> None:
+    for token in ids:
+        if type(token) is not int or not 0 <= token < size:
+            raise wrong("each token id in prompt", f"an integer in [0, {size - 1}]", token)
+
+
 class PromptPreparer:
     def __init__(self, info: EngineInfo, settings: Settings, vocabulary: Vocabulary) -> None:
         self._info, self._vocabulary = info, vocabulary
+        self._most_pixels = settings.max_media_pixels
         self._render_chat = info.render_chat or TemplateRenderer(
             info.tokenizer,
             vocabulary,
             settings.read_chat_template(),
-            as_parts=settings.chat_template_content_format == "openai",
+            settings.chat_template_content_format,
         )
 
     def prepare(self, job: GenerateJob, prompt: Prompt, adapter: Adapter | None) -> PreparedPrompt:
@@ -52,7 +69,8 @@ class PromptPreparer:
         elif isinstance(prompt, Text):
             prepared = self._text(job, prompt.text)
         else:
-            prepared = self._tokens(prompt.ids)
+            check_token_ids(prompt.ids, self._info.vocab_size)
+            prepared = PreparedPrompt(prompt.ids)
         if job.truncate_to is not None:
             prepared.token_ids = self._truncated(job, job.truncate_to, prepared.token_ids)
         self._check_tokens(prepared.token_ids)
@@ -62,8 +80,8 @@ class PromptPreparer:
         """Refuse text that cannot fit, without the seconds that tokenising it would take."""
         context = self._info.context_length
         if characters > context * self._vocabulary.longest_token:
-            raise _refuse(
-                f"is {characters} characters long, far past the limit of {context} tokens"
+            raise too_long(
+                f"prompt is {characters} characters long, far past the limit of {context} tokens"
             )
 
     def _text(self, job: GenerateJob, text: str) -> PreparedPrompt:
@@ -76,20 +94,21 @@ class PromptPreparer:
         self._check_size(len(kept))
         return PreparedPrompt(self._vocabulary.encode(kept, special=job.add_special_tokens), text)
 
-    def _tokens(self, ids: list[int]) -> PreparedPrompt:
-        size = self._info.vocab_size
-        for token in ids:
-            if type(token) is not int or not 0 <= token < size:
-                raise wrong("each token id in prompt", f"an integer in [0, {size - 1}]", token)
-        return PreparedPrompt(ids)
-
     def _chat(
         self, job: GenerateJob, chat: Conversation, adapter: Adapter | None
     ) -> PreparedPrompt:
         chat.template = adapter.chat_template if adapter else None
         messages = [message.for_template() for message in chat.messages]
         printed = orjson.dumps([messages, chat.tools, chat.documents, chat.template_kwargs])
-        self._check_size(len(printed) - _CHAT_OVERHEAD)
+        if job.truncate_to is None:
+            self._check_size(len(printed) - _CHAT_OVERHEAD)
+        elif len(printed) > limits.TRUNCATED_CHAT_BYTES:
+            self._check_size(len(printed))
+        if media := chat.media:
+            if job.truncate_to is not None:
+                message = "truncate_to is refused for a chat with media, whose tokens it may cut"
+                raise RequestError(message, param="truncate_to")
+            decode_pictures([part for part in media if part.kind == "image"], self._most_pixels)
         rendered = self._render_chat(chat, job.constraint)
         return PreparedPrompt(rendered.token_ids, chat=rendered)
 
@@ -106,7 +125,7 @@ class PromptPreparer:
         if shape[1] != width:
             raise _refuse(f"is {shape[1]} wide, but the model's hidden size is {width}")
         if shape[0] >= context:
-            raise _refuse(f"is {shape[0]} tokens long; the context holds {context}")
+            raise too_long(f"prompt is {shape[0]} tokens long; the context holds {context}")
         if tensor.dtype not in _FLOATS:
             raise _refuse(f"must be one of {', '.join(_FLOATS)}, got {tensor.dtype}")
         if not tensor.is_finite():
@@ -133,4 +152,5 @@ class PromptPreparer:
             piece = show(self._vocabulary.piece(max(ids)))
             raise _refuse(f"has the token {piece}, which the model lacks")
         if len(ids) >= context:
-            raise _refuse(f"is {len(ids)} tokens long; the limit is {context}, output included")
+            size = f"prompt is {len(ids)} tokens long"
+            raise too_long(f"{size}; the limit is {context}, output included")

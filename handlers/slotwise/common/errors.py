@@ -13,6 +13,7 @@ class ErrorKind(enum.Enum):
     """Whose fault a failure is. Each dialect has its own words for these."""
 
     INVALID = enum.auto()
+    TOO_LONG = enum.auto()  # invalid, because the prompt does not fit the context
     OVERLOADED = enum.auto()
     OTHER = enum.auto()
 
@@ -53,16 +54,16 @@ class RequestError(Exception):
                 for text in (message, logged, param)
             )
         copied = RequestError(message, self.status, param)
-        copied.logged = logged
+        copied.logged, copied.kind = logged, self.kind
         return copied
 
 
 class UnrenderableError(RequestError):
     """A chat template refused the messages. Its reason may quote them, so it is not logged."""
 
-    def __init__(self, reason: Exception) -> None:
-        super().__init__(f"messages were refused by the chat template: {reason}", param="messages")
-        self.logged = f"messages were refused by the chat template ({type(reason).__name__})"
+    def __init__(self, reason: Exception, by: str = "the chat template") -> None:
+        super().__init__(f"messages were refused by {by}: {reason}", param="messages")
+        self.logged = f"messages were refused by {by} ({type(reason).__name__})"
 
 
 class EngineDeadError(RequestError):

@@ -4,12 +4,16 @@ NESTING = 64
 JSON_VALUES = 1 << 22
 JSON_CONTAINERS = 1 << 18
 PROMPTS = 256
+POOLED_PROMPTS = 2048  # as OpenAI allows
+LINES = 1 << 18
+LINES_REPLY_BYTES = 1 << 28
 SEQUENCES_PER_PROMPT = 128
 SEQUENCES = 1024
 STOP_STRINGS = 64
 STOP_STRING_LENGTH = 1024
 LIST_OPTION_ITEMS = 1024
 MESSAGES = 10_000
+TRUNCATED_CHAT_BYTES = 1 << 23  # a chat is tokenised whole before it is truncated
 ID_LENGTH = 256
 # Over all the sequences of a request. A logprob counts once for its token and for each alternative.
 PROMPT_LOGPROBS = 1 << 20

@@ -14,7 +14,7 @@ from slotwise.dialects.fields import Fields
 from slotwise.dialects.framing import Framing, stream_kind
 from slotwise.protocol.dialect import Parsed, RawRequest
 from slotwise.protocol.engine import EngineInfo
-from slotwise.settings.model import OUTPUT_FORMATS, Settings
+from slotwise.settings.model import OUTPUT_FORMATS, Settings, Task
 
 _FORMAT = one_of(*OUTPUT_FORMATS)
 
@@ -34,6 +34,7 @@ class Dialect(ABC):
     """One schema of requests and replies."""
 
     routes: abc.Sequence[str] = ()  # the native host's paths that always mean this dialect
+    tasks: tuple[Task, ...] = ("generate",)  # the values of option.task that it serves
 
     def __init__(self, settings: Settings, info: EngineInfo) -> None:
         self.settings, self.info = settings, info
@@ -62,6 +63,8 @@ class Dialect(ABC):
 
     def frame(self, request: WireRequest, kind: str, ending: bytes) -> Framing:
         kind = kind.removesuffix("_chat")
+        if request.raw.is_line:
+            kind = "json"
         if kind != "json" and not self.settings.can_stream:
             logs.about_request(
                 "stream is ignored and the reply is whole: a dynamic batch cannot stream; "

@@ -22,9 +22,9 @@ from slotwise.dialects.payloads import read_information
 from slotwise.protocol.jobs import GenerateJob, TextRules
 
 _POSITIVE = integer(1)
-_SIDE = one_of("left", "right")
+SIDE = one_of("left", "right")
 _STOPS = list_of(phrase, limits.STOP_STRINGS)
-_TIMEOUT = number(0, 1e9, above=True)
+TIMEOUT = number(0, 1e9, above=True)
 _DISAGGREGATION = "disaggregated serving is not supported"
 # Fields of other servers: why each is refused, its check, and the value that has no effect.
 _UNSUPPORTED: dict[str, tuple[str, Check, object]] = {
@@ -41,7 +41,7 @@ def read_shared_fields(fields: Fields, job: GenerateJob, options: OptionChecker)
         job.spellings[job_name] = fields.spelling(name)
         return fields.take(name, check, default)
 
-    job.max_tokens = take("max_tokens", "max_tokens", _POSITIVE)
+    job.max_tokens = take("max_tokens", "max_tokens", _POSITIVE, job.max_tokens)
     job.max_total_tokens = take("max_total_tokens", "max_length", _POSITIVE)
     job.samples = fields.take("do_sample", boolean)
     job.rules = TextRules(
@@ -51,8 +51,8 @@ def read_shared_fields(fields: Fields, job: GenerateJob, options: OptionChecker)
     )
     job.add_special_tokens = fields.take("add_special_tokens", boolean, True)
     job.truncate_to = take("truncate_to", "truncate_prompt_tokens", integer(-1))
-    job.truncate_keeps_start = fields.take("truncation_side", _SIDE) == "right"
-    job.timeout = fields.take("timeout", _TIMEOUT)
+    job.truncate_keeps_start = fields.take("truncation_side", SIDE) == "right"
+    job.timeout = fields.take("timeout", TIMEOUT)
     job.constraint = read_constraint(fields)
     if information := take("extra_args", "additional_information", read_information):
         job.extra_args, current_request().additional_information = information

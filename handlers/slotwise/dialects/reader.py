@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import re
 import uuid
 from collections.abc import Callable
@@ -10,19 +11,19 @@ from typing import Any
 import orjson
 
 from slotwise.common import limits
-from slotwise.common.checks import short_string
 from slotwise.common.context import current_request
 from slotwise.common.errors import RequestError, show
 from slotwise.common.logs import label
 from slotwise.common.types import Json
 from slotwise.dialects.adapter_choice import choose, choose_again, selectors_of, show_choice
-from slotwise.dialects.body import decode_body
+from slotwise.dialects.body import decode_body, split_lines
+from slotwise.dialects.controls import SESSION_HEADER, ControlReplies, read_control
 from slotwise.dialects.errors import djl_error_body
 from slotwise.dialects.fields import Fields, body_id
 from slotwise.dialects.framing import JSON
 from slotwise.dialects.payloads import read_information
-from slotwise.protocol.dialect import Parsed, RawRequest, UserCode
-from slotwise.protocol.jobs import Abort, Envelope
+from slotwise.protocol.dialect import Control, Lines, Parsed, RawRequest, UserCode
+from slotwise.protocol.jobs import Envelope
 from slotwise.settings.model import Settings
 
 CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
@@ -41,7 +42,7 @@ def _trace_context(headers: dict[str, str]) -> dict[str, str] | None:
     return context
 
 
-class Reader:
+class Reader(ControlReplies):
     def __init__(
         self,
         raw: RawRequest,
@@ -54,6 +55,7 @@ class Reader:
         self._header_id = next(filter(None, map(raw.headers.get, _ID_HEADERS)), None)
         request_id = self._header_id or raw.host_id or str(uuid.uuid4())
         self.envelope = Envelope(request_id, trace_context=_trace_context(raw.headers))
+        self.envelope.session = raw.headers.get(SESSION_HEADER.lower(), "").strip() or None
         if settings.tenant_header:
             named = raw.headers.get(settings.tenant_header.lower(), "").strip()
             self.envelope.tenant = named[: limits.ID_LENGTH] or None
@@ -71,21 +73,30 @@ class Reader:
             self.envelope.alias = given
             self.envelope.id = current_request().id = self._header_id or given
 
-    def decode(self) -> Abort | None:
+    def decode(self, may_split: bool) -> Control | None:
         try:
             self._payload = decode_body(self._raw, self._settings.max_request_bytes)
         except RequestError as error:
             if error.status == 413:
                 raise
             self._undecodable = copy.copy(error)
+        if may_split and (lines := self._lines()):
+            return lines
         self._identify()
-        if self._body.get("abort") is None:
+        return read_control(self._body, self.envelope.session, self._settings)
+
+    def _lines(self) -> Lines | None:
+        """One JSON value is an ordinary request, unless it is the rest of a batch job's file."""
+        in_batch_job = os.environ.get("SAGEMAKER_BATCH_STRATEGY") == "MULTI_RECORD"
+        lines = split_lines(self._raw) if self._undecodable or in_batch_job else None
+        if not lines or (len(lines) == 1 and not in_batch_job):
             return None
-        if not self._settings.enable_abort:
-            raise RequestError("abort is refused: set option.enable_abort=true", 403, "abort")
-        if others := sorted(self._body.keys() - {"abort", "request_id"}):
-            raise RequestError(f"abort cannot be sent with {show(others[0])}", param="abort")
-        return Abort(short_string("abort", self._body["abort"]))
+        raw, self._raw.body = self._raw, b""
+        headers = {**raw.headers, "content-type": JSON}
+        return Lines(
+            RawRequest(dict(headers), line, raw.route, raw.query, self.envelope.id, is_line=True)
+            for line in lines
+        )
 
     def choose_adapters(self) -> None:
         self.envelope.adapters = choose(self._raw, self._body)
@@ -130,9 +141,6 @@ class Reader:
     def error_body(self, error: RequestError) -> bytes:
         if self._route_error:
             return orjson.dumps(self._route_error(error))
-        # The members of a dynamic batch share their headers, so only the body can give the id.
-        is_dynamic = self._settings.reply_style == "dynamic"
-        return djl_error_body(error, self.envelope.alias if is_dynamic else None)
-
-    def abort_body(self, requests: int, sequences: int) -> bytes:
-        return orjson.dumps({"aborted": requests, "sequences": sequences})
+        # Lines and a dynamic batch's members share their headers, so the body must give the id.
+        shares_headers = self._settings.reply_style == "dynamic" or self._raw.is_line
+        return djl_error_body(error, self.envelope.alias if shares_headers else None)

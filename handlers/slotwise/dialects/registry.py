@@ -13,6 +13,7 @@ from slotwise.common.errors import RequestError, nearest, show
 from slotwise.common.types import Json
 from slotwise.dialects.adapter_choice import SELECTORS
 from slotwise.dialects.base import Dialect, WireRequest
+from slotwise.dialects.bedrock import BedrockDialect
 from slotwise.dialects.errors import djl_error_body, openai_error
 from slotwise.dialects.fields import Fields, body_id
 from slotwise.dialects.framing import Framing
@@ -20,37 +21,53 @@ from slotwise.dialects.lmi.dialect import LmiDialect, TgiDialect
 from slotwise.dialects.openai.chat import ChatDialect
 from slotwise.dialects.openai.completions import CompletionDialect
 from slotwise.dialects.options import read_shared_fields
+from slotwise.dialects.pooling.lmi import LmiPoolingDialect
+from slotwise.dialects.pooling.openai import ClassifyDialect, EmbeddingsDialect
+from slotwise.dialects.pooling.rerank import RerankDialect
+from slotwise.dialects.pooling.shared import read_pooling_fields
 from slotwise.dialects.reader import Reader
 from slotwise.protocol.dialect import Parsed, RawRequest, RequestReader
 from slotwise.protocol.engine import EngineInfo
-from slotwise.settings.model import Settings
+from slotwise.protocol.jobs import PoolJob
+from slotwise.settings.model import TASKS, Settings
 
 # Without a route, the first that claims a body gets it.
-DIALECTS: list[type[Dialect]] = [ChatDialect, CompletionDialect, LmiDialect, TgiDialect]
+DIALECTS: list[type[Dialect]] = [
+    ChatDialect,
+    BedrockDialect,
+    CompletionDialect,
+    LmiDialect,
+    TgiDialect,
+    EmbeddingsDialect,
+    ClassifyDialect,
+    RerankDialect,
+    LmiPoolingDialect,
+]
 
 _PROMPT_FIELDS = ("messages", "prompt", "inputs")
-_SESSIONS = "stateful sessions are not supported"
+_NEEDED = {
+    "generate": "inputs, messages or prompt",
+    "embed": "inputs or input",
+    "classify": "inputs or input",
+    "rerank": "query and documents, or inputs",
+}
 
 
-def _refuse_ambiguous(raw: RawRequest, body: Json) -> None:
+def _refuse_ambiguous(body: Json) -> None:
     if "requestType" in body:
-        raise RequestError(f"requestType is refused: {_SESSIONS}", param="requestType")
-    if "x-amzn-sagemaker-session-id" in raw.headers:
-        raise RequestError(f"X-Amzn-SageMaker-Session-Id is refused: {_SESSIONS}")
+        raise RequestError("requestType must be sent in a body of its own", param="requestType")
     present = [name for name in _PROMPT_FIELDS if body.get(name) is not None]
     if len(present) > 1:
         raise RequestError(f"send {present[0]} or {present[1]}, not both", param=present[1])
 
 
-def _unclaimed(body: Json) -> RequestError:
-    if "input" in body:
-        return RequestError('input is refused: embeddings are not served; did you mean "inputs"?')
+def _unclaimed(body: Json, task: str) -> RequestError:
     hint = ""
     for key in itertools.islice(body, 32):
         if match := nearest(key, _PROMPT_FIELDS, 0.7):
             hint = f"; {show(key)} should be {match}" if key != match else ""
             break
-    return RequestError(f"the body needs inputs, messages or prompt{hint}", param="inputs")
+    return RequestError(f"the body needs {_NEEDED[task]}{hint}", param="inputs")
 
 
 class DialectRegistry:
@@ -72,13 +89,23 @@ class DialectRegistry:
         return djl_error_body(error)
 
     def dialect_for(self, raw: RawRequest, body: Json) -> Dialect:
-        _refuse_ambiguous(raw, body)
+        _refuse_ambiguous(body)
+        task = self._settings.task
         if raw.route:
-            return self._by_route[raw.route]
-        for dialect in self._dialects:
-            if dialect.claims(body):
+            claimants = [self._by_route[raw.route]]
+        else:
+            claimants = [dialect for dialect in self._dialects if dialect.claims(body)]
+        for dialect in claimants:
+            if task in dialect.tasks:
                 return dialect
-        raise _unclaimed(body)
+        if not claimants:
+            raise _unclaimed(body, task)
+        needed = next(iter(claimants[0].tasks))
+        name = "text-generation" if needed == "generate" else TASKS[needed][0]
+        raise RequestError(
+            f"this request needs option.task={name}; this endpoint takes {_NEEDED[task]}",
+            404 if raw.route else 400,
+        )
 
     def parse(
         self,
@@ -94,7 +121,10 @@ class DialectRegistry:
         model = current_request().adapter or self._settings.served_names[0]
         job, renderer = dialect.parse(WireRequest(raw, fields, body_id(body), model, frame))
         fields.drop((*SELECTORS, "model", "request_id"))
-        read_shared_fields(fields, job, self._options)
+        if isinstance(job, PoolJob):
+            read_pooling_fields(fields, job)
+        else:
+            read_shared_fields(fields, job, self._options)
         if names := fields.names():
             error = fields.unknown(names[0], self._options.honoured)
             if not (lenient or self._settings.unknown_parameters == "warn"):

@@ -37,5 +37,5 @@ def check_json(data: bytes | bytearray) -> None:
 
 
 def check_csv(data: bytes) -> None:
-    if _more_than(data, b",\r\n", limits.JSON_CONTAINERS):
+    if _more_than(data, b",;\t\r\n", limits.JSON_CONTAINERS):
         raise RequestError(f"the CSV has more than {limits.JSON_CONTAINERS} cells")

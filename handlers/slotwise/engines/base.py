@@ -43,17 +43,23 @@ def end_tokens(tokenizer: Any, *configs: Json) -> frozenset[int]:
     return frozenset(token for token in found if token is not None)
 
 
-def read_generation_config(settings: Settings) -> Json:
-    """Return generation_config.json as it was written, or what config.json implies without it."""
-    from transformers import AutoConfig, GenerationConfig
+def model_file(settings: Settings, name: str) -> Path | None:
+    """Find one of the model's files, in its folder or on the hub."""
     from transformers.utils import cached_file
 
     try:
-        file = cached_file(settings.model, "generation_config.json", revision=settings.revision)
+        file = cached_file(settings.model, name, revision=settings.revision)
     except OSError:
-        file = None
-    if file:
-        return dict(json.loads(Path(file).read_bytes()))
+        return None
+    return Path(file) if file else None
+
+
+def read_generation_config(settings: Settings) -> Json:
+    """Return generation_config.json as it was written, or what config.json implies without it."""
+    from transformers import AutoConfig, GenerationConfig
+
+    if file := model_file(settings, "generation_config.json"):
+        return dict(json.loads(file.read_bytes()))
     config = AutoConfig.from_pretrained(
         settings.model, revision=settings.revision, trust_remote_code=settings.trust_remote_code
     )

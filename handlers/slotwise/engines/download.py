@@ -1,4 +1,4 @@
-"""Fetches option.model_id from S3 for the native host. Under DJL, Java has done that already."""
+"""Fetches what the engines cannot fetch for themselves: a model in S3, or an adapter on the hub."""
 
 import atexit
 import shutil
@@ -9,8 +9,37 @@ from pathlib import Path
 from slotwise.common import s3
 from slotwise.common.errors import LoadError
 from slotwise.common.s3 import S3Error, S3Object
+from slotwise.settings import peft
+from slotwise.settings.model import Settings
 
 _MOST_FILES = 10_000
+
+
+def fetch_model(settings: Settings) -> None:
+    """Under DJL, Java has already fetched a model from S3."""
+    if settings.model.startswith("s3://"):
+        settings.model_id = str(download_model(settings.model))
+        peft.serve_on_its_base(settings, Path(settings.model))
+    elif not Path(settings.model).exists() and (folder := _hub_adapter(settings)):
+        peft.serve_on_its_base(settings, folder)
+
+
+def _hub_adapter(settings: Settings) -> Path | None:
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    def has(name: str) -> bool:
+        try:
+            hf_hub_download(settings.model, name, revision=settings.revision)
+        except Exception:  # the engine reports a model that cannot be reached
+            return False
+        return True
+
+    if has("config.json") or not has(peft.ADAPTER_CONFIG):
+        return None
+    wanted = ["adapter_*", "chat_template.*", "tokenizer_config.json"]
+    return Path(
+        snapshot_download(settings.model, revision=settings.revision, allow_patterns=wanted)
+    )
 
 
 def download_model(url: str) -> Path:

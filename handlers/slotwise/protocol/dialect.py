@@ -1,15 +1,15 @@
 """What hosts and the service know of dialects. `dialects/registry.py` implements it."""
 
 from collections import abc
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.protocol.engine import LogitsHook
 from slotwise.protocol.events import Events, Output
-from slotwise.protocol.jobs import Abort, Envelope, GenerateJob
+from slotwise.protocol.jobs import Abort, CloseSession, Envelope, Job, OpenSession
 
 
 @dataclass(slots=True)
@@ -21,6 +21,25 @@ class RawRequest:
     route: str | None = None  # the path, if it is one of a dialect's own. DJL never gives it
     query: dict[str, str] = field(default_factory=dict)
     host_id: str | None = None  # an id that the host generated and will send back itself
+    is_line: bool = False  # it is one line of a JSON Lines body, so its reply cannot stream
+
+
+@dataclass(frozen=True, slots=True)
+class Lines:
+    """A JSON Lines body. Each line is a request of its own."""
+
+    requests: abc.Iterator[RawRequest]
+
+
+# A request that the service answers without an engine.
+Control = Abort | OpenSession | CloseSession | Lines
+
+
+class Reply(NamedTuple):
+    """Bytes of a reply that no renderer writes, and the headers that they add."""
+
+    data: bytes
+    headers: dict[str, str]
 
 
 class Renderer(Protocol):
@@ -40,7 +59,7 @@ class Renderer(Protocol):
         """Render a failure in a stream that has begun."""
 
 
-Parsed = tuple[GenerateJob, Renderer]
+Parsed = tuple[Job, Renderer]
 
 
 @dataclass(slots=True)
@@ -52,6 +71,8 @@ class UserCode:
     parse: Callable[[RawRequest, Json, bool], Parsed] | None = None  # changes what is rendered
     logits_hook: LogitsHook | None = None
     lenient: bool = False  # unknown fields may be meant for a formatter
+    # Asked before anything else. It returns the reply's pieces, or None to pass the request on.
+    handle: Callable[[RawRequest], Awaitable[AsyncIterator[Reply] | None]] | None = None
 
     def over(self, base: "UserCode") -> "UserCode":
         """Let an adapter's code replace the model's, for requests and for replies separately."""
@@ -73,8 +94,8 @@ class RequestReader(Protocol):
 
     envelope: Envelope
 
-    def decode(self) -> Abort | None:
-        """Decode the body. An abort needs no further stage."""
+    def decode(self, may_split: bool) -> Control | None:
+        """Decode the body. A control needs no further stage. `may_split` allows Lines."""
 
     def choose_adapters(self) -> None: ...
 
@@ -89,7 +110,14 @@ class RequestReader(Protocol):
     def error_body(self, error: RequestError) -> bytes:
         """Render a failure that came before the reply's first byte."""
 
-    def abort_body(self, requests: int, sequences: int) -> bytes: ...
+    def aborted(self, requests: int, sequences: int) -> Reply: ...
+
+    def session_opened(self, session: str, expires: float) -> Reply: ...
+
+    def session_closed(self, session: str) -> Reply: ...
+
+    def joined(self, replies: abc.Iterable[bytes]) -> Reply:
+        """Make one reply of those that the lines of a body got."""
 
 
 class Dialects(Protocol):

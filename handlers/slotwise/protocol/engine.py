@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
+
 from slotwise.common.checks import Check
 from slotwise.common.context import RequestContext
 from slotwise.common.tensors import Tensor
@@ -113,6 +115,8 @@ class Sequence:
     extra_args: Json | None = None  # the caller's data for a logits processor
     logits_hook: LogitsHook | None = None
     hints: Json = field(default_factory=dict)  # from the engine's chat renderer, for the engine
+    media: Any = None  # the prompt's pictures, as the engine's chat renderer prepared them
+    type_ids: list[int] | None = None  # which text of a pair each token is from
 
     @property
     def prompt_length(self) -> int:
@@ -169,6 +173,18 @@ class RenderedChat:
     new_parser: Callable[[], ChatParser] | None = None
     keep_special_tokens: bool = False
     hints: Json = field(default_factory=dict)
+    media: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingInfo:
+    """How a model that embeds, classifies or reranks is meant to be used."""
+
+    # What turns its raw vector into the answer. `activates` says whether that is the default.
+    activation: Literal["normalize", "sigmoid", "softmax"]
+    activates: bool
+    labels: abc.Sequence[str] = ()
+    lower_case: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -209,6 +225,9 @@ class EngineInfo:
     # Raises for a vetted adapter that this engine's version would refuse. It runs on a thread.
     vet_adapter: Callable[[Adapter], object] | None = None
     render_chat: Callable[[Conversation, Constraint | None], RenderedChat] | None = None
+    # The most parts of each kind that a chat may have. `refusals` may say why a kind is missing.
+    media: Mapping[str, int] = field(default_factory=dict)
+    pooling: PoolingInfo | None = None  # set if it pools, and so does not generate
     response_object: Callable[[Json], Any] | None = None  # what LMI's async formatters are given
 
 
@@ -220,6 +239,9 @@ class Engine(Protocol):
 
         A call rather than a stream, so that no task has to wake for a token.
         """
+
+    async def pool(self, sequence: Sequence) -> np.ndarray:
+        """Return the prompt's embedding or logits, in float32 and before any activation."""
 
     async def load_adapter(self, adapter: Adapter) -> None: ...
 

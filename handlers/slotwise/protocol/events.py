@@ -11,6 +11,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+
 from slotwise.protocol.engine import RankedLogprobs, TopLogprobs
 
 NO_TOKEN = -1
@@ -23,6 +25,7 @@ class FinishReason(enum.Enum):
     END_TOKEN = "eos_token"
     STOP = "stop_sequence"  # one of the caller's stop strings or stop tokens
     REPETITION = "repetition"
+    POOLED = "pooled"  # it has a vector, and no tokens
 
 
 @dataclass(slots=True)
@@ -111,6 +114,7 @@ class Output:
     text_parts: list[str] = field(default_factory=list)
     reasoning_parts: list[str] = field(default_factory=list)
     tool_calls: list[ToolCall] = field(default_factory=list)
+    vector: np.ndarray | None = None  # the answer to a PoolJob
     finished: Finished | None = None
 
     def fold_text(self, token: Token) -> Events:

@@ -2,7 +2,7 @@
 
 from collections import abc
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from slotwise.common.tensors import Tensor
 from slotwise.common.types import Json
@@ -28,10 +28,28 @@ class TextPart:
     text: str
 
 
+MediaKind = Literal["image", "audio", "video"]
+
+
+@dataclass(slots=True)
+class MediaPart:
+    """A picture, a sound or a video. The service fetches it, and then admission decodes it."""
+
+    kind: MediaKind
+    url: str
+    where: str  # what errors call it, such as messages[0].content[1]
+    data: bytes = b""
+    content_type: str = ""
+    image: Any = None  # Pillow's, upright and in RGB
+
+
+Part = TextPart | MediaPart
+
+
 @dataclass(slots=True)
 class Message:
     role: str
-    content: str | list[TextPart] | None
+    content: str | list[Part] | None
     # Whatever else a chat template may print, such as the name and the tool calls.
     extra: Json = field(default_factory=dict)
 
@@ -39,8 +57,23 @@ class Message:
         """Return the message in the form that transformers and vLLM give to chat templates."""
         content: Any = self.content
         if isinstance(content, list):
-            content = [{"type": "text", "text": part.text} for part in content]
+            content = [
+                {"type": "text", "text": part.text}
+                if isinstance(part, TextPart)
+                else {"type": part.kind}
+                for part in content
+            ]
         return {"role": self.role, "content": content, **self.extra}
+
+    @property
+    def parts(self) -> list[Part]:
+        if isinstance(self.content, list):
+            return self.content
+        return [TextPart(self.content)] if self.content else []
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.parts if isinstance(part, TextPart))
 
 
 @dataclass(slots=True)
@@ -59,6 +92,11 @@ class Conversation:
     documents: list[Json] | None = None
     template_kwargs: Json = field(default_factory=dict)
     template: str | None = None  # replaces the model's
+
+    @property
+    def media(self) -> list[MediaPart]:
+        parts = (part for message in self.messages for part in message.parts)
+        return [part for part in parts if isinstance(part, MediaPart)]
 
 
 Prompt = Text | Tokens | Embeds | Conversation
@@ -117,12 +155,62 @@ class GenerateJob:
     def spelling(self, name: str) -> str:
         return self.spellings.get(name, name)
 
+    @property
+    def sequences(self) -> int:
+        return len(self.prompts) * self.sequences_per_prompt
+
+    @property
+    def media(self) -> list[MediaPart]:
+        chats = (prompt for prompt in self.prompts if isinstance(prompt, Conversation))
+        return [part for chat in chats for part in chat.media]
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """Two texts that a model reads together, such as a query and a document."""
+
+    first: str
+    second: str
+
+
+@dataclass(slots=True)
+class PoolJob:
+    """Asks for one vector for each prompt: its embedding, or its score for each label."""
+
+    prompts: list[Text | Tokens | Pair]
+    dimensions: int | None = None  # how many of an embedding's first values to keep
+    # Whether to normalise an embedding, or to turn logits into probabilities. None is the model's.
+    activates: bool | None = None
+    add_special_tokens: bool = True
+    truncate_to: int | None = None  # as for a GenerateJob
+    truncate_keeps_start: bool = True
+    options: Json = field(default_factory=dict)  # priority and cache_salt
+    timeout: float | None = None
+    spellings: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def sequences(self) -> int:
+        return len(self.prompts)
+
+
+Job = GenerateJob | PoolJob
+
 
 @dataclass(frozen=True, slots=True)
 class Abort:
     """End the requests that have this id."""
 
     target: str
+
+
+@dataclass(frozen=True, slots=True)
+class OpenSession:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class CloseSession:
+    pass
 
 
 class AdapterChoice(NamedTuple):
@@ -138,4 +226,5 @@ class Envelope:
     alias: str | None = None  # an id in the body, where a header has given another
     adapters: AdapterChoice = field(default_factory=AdapterChoice)
     tenant: str | None = None  # if a header names it
+    session: str | None = None
     trace_context: dict[str, str] | None = None

@@ -8,7 +8,7 @@ from slotwise.adapters.store import AdapterStore
 from slotwise.common import limits
 from slotwise.common.errors import RequestError
 from slotwise.protocol.dialect import UserCode
-from slotwise.protocol.jobs import GenerateJob
+from slotwise.protocol.jobs import Job
 from slotwise.service.live import LiveRequest
 from slotwise.service.workers import Workers
 from slotwise.settings.model import Settings
@@ -39,7 +39,7 @@ class Intake:
                 if not name or self._adapters.knows(name):
                     live.tenant = name or BASE_TENANT
 
-    async def read(self, live: LiveRequest) -> GenerateJob:
+    async def read(self, live: LiveRequest) -> Job:
         try:
             await self._lease(live)
         except RequestError:

@@ -6,17 +6,20 @@ closes its buffer, exactly once, and releases its adapters.
 
 import asyncio
 import time
+from collections import abc
 
 from slotwise.adapters.registration import Registration
 from slotwise.common import limits
 from slotwise.common.context import RequestContext
 from slotwise.common.errors import RequestError
 from slotwise.common.logs import label
-from slotwise.protocol.dialect import Renderer, RequestReader, UserCode
+from slotwise.protocol.dialect import Renderer, Reply, RequestReader, UserCode
+from slotwise.protocol.engine import Adapter
 from slotwise.protocol.events import Output
 from slotwise.service.buffer import ReplyBuffer
 from slotwise.service.generation import Generation
 from slotwise.service.metrics import Outcome, tenant_label
+from slotwise.service.pooling import Pooling
 from slotwise.settings.tenants import UNKNOWN_TENANT
 
 CLOSED = 499  # nginx's "client closed request", which is also used for aborts
@@ -34,7 +37,7 @@ class LiveRequest:
         self.code: UserCode | None = None
         self.is_large = False  # reading it would hold up the event loop
         self.spellings: dict[str, str] = {}
-        self.generations: list[Generation] = []
+        self.generations: abc.Sequence[Generation | Pooling] = []
         self.renderer: Renderer | None = None
         self.task: asyncio.Task[bytes] | None = None
         self.stopped_by: RequestError | None = None
@@ -51,6 +54,22 @@ class LiveRequest:
 
     def set_headers(self, content_type: str | None = None) -> None:
         self.buffer.headers = self.reader.reply_headers(self.adapter_label, content_type)
+
+    def answer(self, reply: Reply) -> bytes:
+        """Take the headers of a reply that no renderer wrote, and return its bytes."""
+        if not self.buffer.written:
+            self.set_headers()
+            self.buffer.headers.update(reply.headers)
+        return reply.data
+
+    def adapters_for(self, prompts: int) -> list[Adapter | None]:
+        if len(self.adapters) not in (1, prompts):
+            raise RequestError(
+                f"adapters has {len(self.adapters)} names for {prompts} prompts; "
+                "send one, or one for each",
+                param="adapters",
+            )
+        return [entry.adapter if entry else None for entry in self.adapters]
 
     def stop(self, error: RequestError) -> bool:
         """End the request with `error`, unless it is already ending. Call it on the loop."""

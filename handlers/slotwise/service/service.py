@@ -10,17 +10,20 @@ from slotwise.admission.constraint_guard import ConstraintGuard
 from slotwise.common import limits, logs
 from slotwise.common.context import CURRENT
 from slotwise.common.errors import EngineDeadError, RequestError, describe
-from slotwise.protocol.dialect import Dialects, RawRequest, Renderer, UserCode
-from slotwise.protocol.engine import Engine
+from slotwise.protocol.dialect import Control, Dialects, RawRequest, Renderer, UserCode
+from slotwise.protocol.engine import Adapter, Engine
 from slotwise.protocol.events import Events, Output
-from slotwise.protocol.jobs import Abort, Conversation, GenerateJob
+from slotwise.protocol.jobs import Conversation, GenerateJob, Job, PoolJob
 from slotwise.service.buffer import ReplyBuffer
+from slotwise.service.controls import Controls
 from slotwise.service.generation import Emit, Generation
 from slotwise.service.intake import Intake
 from slotwise.service.live import CLOSED, LiveRequest
+from slotwise.service.media import MediaFetcher
 from slotwise.service.metrics import Recorder
 from slotwise.service.pacing import Pacer
 from slotwise.service.pending import Pending
+from slotwise.service.pooling import Pooling
 from slotwise.service.scheduler import Scheduler
 from slotwise.service.watchdog import Watchdog
 from slotwise.service.workers import Workers
@@ -53,6 +56,10 @@ class Service:
         self._pacer = Pacer(settings.max_stream_delay)
         self._live: set[LiveRequest] = set()
         self._pending = Pending(settings)
+        self._controls = Controls(settings, self._pending, self._workers.admission, self.submit)
+        self._media = MediaFetcher(settings, engine.info, self._workers.media)
+        self._user_handle = code.handle if code else None
+        self._may_split = not (code and code.reads_raw)  # such code reads the whole body itself
         self.recorder = Recorder(self._pending.__len__, self.scheduler.tenants)
         adapters.on_removed = self.recorder.forget_adapter
         adapters.on_refused = self.recorder.note_refused_adapter
@@ -66,7 +73,7 @@ class Service:
         live = LiveRequest(self.dialects.open(raw), buffer)
         live.is_large = len(raw.body) > _SMALL_BODY
         self._live.add(live)
-        live.task = self._loop.create_task(self._serve(live))
+        live.task = self._loop.create_task(self._serve(live, raw))
         # A callback, because a task that is cancelled before it starts runs no `finally`.
         live.task.add_done_callback(functools.partial(self._finish, live))
         if self.settings.request_timeout:
@@ -88,47 +95,69 @@ class Service:
         await self.engine.close()
         self.adapters.close()
 
-    async def _serve(self, live: LiveRequest) -> bytes:
+    async def _serve(self, live: LiveRequest, raw: RawRequest) -> bytes:
         """Return the reply's last bytes. A stream's earlier ones have gone to its buffer."""
         CURRENT.set(live.context)
-        if abort := await self._decode(live):
-            return self._abort(live, abort)
-        self._intake.identify(live)
-        self._count_as_pending(live)
+        if await self._user_handles(live, raw):
+            return b""
+        if control := await self._decode(live):
+            return live.answer(await self._controls.answer(live, control))
+        self._identify(live)
         job = await self._intake.read(live)
         await self._admit(live, job)
         del job  # its prompts may be large, and the sequences have what they need
         await self._generate(live)
         return await self._render_end(live)
 
-    async def _decode(self, live: LiveRequest) -> Abort | None:
+    async def _user_handles(self, live: LiveRequest, raw: RawRequest) -> bool:
+        """Offer the request to model.py's own handle, and say whether that has answered it."""
+        if self._user_handle is None:
+            return False
+        self._count_as_pending(live)
+        pieces = await self._user_handle(raw)
+        if pieces is None:
+            return False
+        live.buffer.whole = False
+        async for piece in pieces:
+            if data := live.answer(piece):
+                self._pacer.write(live.buffer, data)
+                if live.buffer.unsent > limits.UNSENT_BYTES + len(data):
+                    raise RequestError("the client stopped reading its stream", CLOSED)
+        return True
+
+    async def _decode(self, live: LiveRequest) -> Control | None:
         if live.is_large:  # an abort is small, so a large body can get its 429 undecoded
             self._count_as_pending(live)
-        return await self._workers.admission.run(live.reader.decode, on_thread=live.is_large)
+        return await self._workers.admission.run(
+            live.reader.decode, self._may_split, on_thread=live.is_large
+        )
 
-    def _abort(self, live: LiveRequest, abort: Abort) -> bytes:
-        error = RequestError("the request was aborted by its id", CLOSED)
-        requests = sequences = 0
-        for other in self._pending:
-            named = abort.target in (other.envelope.id, other.envelope.alias)
-            if named and other is not live and other.stop(error):
-                requests += 1
-                sequences += sum(not output.finished for output in other.outputs)
-        live.set_headers()
-        return live.reader.abort_body(requests, sequences)
+    def _identify(self, live: LiveRequest) -> None:
+        if live.envelope.session:
+            self._controls.sessions.check(live.envelope.session)
+        self._intake.identify(live)
+        self._count_as_pending(live)
 
     def _count_as_pending(self, live: LiveRequest, sequences: int = 0) -> None:
         if self.watchdog.failure:
             raise RequestError(self.watchdog.failure.message, 503)
         self._pending.count(live, sequences)
 
-    async def _admit(self, live: LiveRequest, job: GenerateJob) -> None:
+    async def _admit(self, live: LiveRequest, job: Job) -> None:
         if job.timeout and job.timeout < (self.settings.request_timeout or math.inf):
             live.expire_after(job.timeout)
-        self._count_as_pending(
-            live, min(len(job.prompts) * job.sequences_per_prompt, limits.SEQUENCES)
-        )
-        adapters = [entry.adapter if entry else None for entry in live.adapters]
+        most = limits.POOLED_PROMPTS if isinstance(job, PoolJob) else limits.SEQUENCES
+        self._count_as_pending(live, min(job.sequences, most))
+        adapters = live.adapters_for(len(job.prompts))
+        if isinstance(job, PoolJob):
+            live.generations = await self._admit_pooling(live, job, adapters)
+        else:
+            live.generations = await self._admit_generation(live, job, adapters)
+            await self._constraints.check(live.generations[0].sequence.constraint, live.tenant)
+
+    async def _admit_generation(
+        self, live: LiveRequest, job: GenerateJob, adapters: list[Adapter | None]
+    ) -> list[Generation]:
         hook = live.code.logits_hook if live.code else None
 
         def admit() -> list[Generation]:
@@ -136,9 +165,23 @@ class Service:
             vocabulary = self._admission.vocabulary
             return [Generation(index, each, vocabulary) for index, each in enumerate(admitted)]
 
-        slow = live.is_large or isinstance(job.prompts[0], Conversation)
-        live.generations = await self._workers.admission.run(admit, on_thread=slow)
-        await self._constraints.check(live.generations[0].sequence.constraint, live.tenant)
+        if not isinstance(job.prompts[0], Conversation):
+            return await self._workers.admission.run(admit, on_thread=live.is_large)
+        if media := job.media:
+            await self._media.fetch(media)
+        return await (self._workers.media if media else self._workers.admission).run(admit)
+
+    async def _admit_pooling(
+        self, live: LiveRequest, job: PoolJob, adapters: list[Adapter | None]
+    ) -> list[Pooling]:
+        def admit() -> list[Pooling]:
+            sequences = self._admission.pooling.admit(job, live.envelope, live.context, adapters)
+            vocabulary = self._admission.vocabulary
+            runs = [Pooling(index, each, job, vocabulary) for index, each in enumerate(sequences)]
+            # Prompts of like length then reach the engine together, and need little padding.
+            return sorted(runs, key=lambda run: -run.sequence.prompt_length)
+
+        return await self._workers.admission.run(admit)
 
     async def _generate(self, live: LiveRequest) -> None:
         """Run every sequence to its end. If one fails, the others are aborted."""
@@ -162,7 +205,7 @@ class Service:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _run_sequence(
-        self, live: LiveRequest, generation: Generation, emit: Emit | None
+        self, live: LiveRequest, generation: Generation | Pooling, emit: Emit | None
     ) -> None:
         entry = live.adapters[generation.output.prompt.index % len(live.adapters)]
         async with self.scheduler.place(generation.sequence, live.tenant, entry) as tenant:
@@ -213,8 +256,9 @@ class Service:
             error.status = 424
         if error is None:
             live.buffer.close(task.result())
-        elif live.buffer.written and live.renderer:
-            live.buffer.close(live.renderer.error(error))
+        elif live.buffer.written:
+            render = live.renderer.error if live.renderer else live.reader.error_body
+            live.buffer.close(render(error))
         else:
             live.set_headers()
             live.buffer.refuse(error, live.reader.error_body(error))

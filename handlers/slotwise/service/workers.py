@@ -52,6 +52,7 @@ class Pool:
 class Workers:
     def __init__(self) -> None:
         self.admission = Pool("admit")
+        self.media = Pool("media")  # pictures take long, and must not hold up chats without any
         # A pool's threads end by themselves once its hook, and so the pool, is no longer in use.
         self._for_hooks: weakref.WeakKeyDictionary[Any, Pool] = weakref.WeakKeyDictionary()
 
@@ -61,11 +62,11 @@ class Workers:
         return self._for_hooks[hook]
 
     def stuck(self, seconds: float) -> str | None:
-        for pool in (self.admission, *self._for_hooks.values()):
+        for pool in (self.admission, self.media, *self._for_hooks.values()):
             if pool.is_stuck(seconds):
                 return f"every {pool.name} thread has been busy for {seconds:g} s"
         return None
 
     def close(self) -> None:
-        for pool in (self.admission, *self._for_hooks.values()):
+        for pool in (self.admission, self.media, *self._for_hooks.values()):
             pool.close()

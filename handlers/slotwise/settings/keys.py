@@ -17,7 +17,7 @@ JAVA_OTHER = frozenset(
     """retry_threshold required_memory_mb reserved_memory_mb gpu.required_memory_mb
     gpu.reserved_memory_mb log_request_metric metrics_aggregation metric_dimension error_rate_model
     model_dir device_id cluster_size is_peft_model batchifier translatorFactory translator
-    application failed task request_tracking_id requestId dynamic_adapters
+    application failed request_tracking_id requestId dynamic_adapters
     """.split()
 )
 JAVA = JAVA_OPTIONS | JAVA_BARE | JAVA_OTHER
@@ -49,14 +49,6 @@ TRTLLM_ALIASES = {
     "enable_trt_overlap": "enable_overlap_scheduler",
 }
 
-# Turned on, each of these stops the load: serving without it would be a different service.
-UNSUPPORTED = {
-    "bedrock_compat": "Bedrock's schema is not supported",
-    "lmcache_auto_config": "write LMCache's configuration and set option.lmcache_config_file",
-    "enable_stateful_sessions": "stateful sessions are not supported",
-}
-GENERATION_TASKS = ("text-generation", "generate", "conversational", "auto")
-
 _SPECULATION = (
     "speculation stays off; to turn it on, write "
     'option.speculative_config={"model": "DRAFT_MODEL", "num_speculative_tokens": 4}'
@@ -79,8 +71,8 @@ DEAD = {
     **_each(
         """long_lora_scaling_factors lora_extra_vocab_size use_v2_block_manager waiting_steps device
         record_acceptance_rate paged_attention decoding_strategy max_sparsity max_splits awq_format
-        awq_calib_size low_cpu_mem_usage disable_flash_attn normalize sessions_path
-        sessions_expiration max_num_sequences""",
+        awq_calib_size low_cpu_mem_usage disable_flash_attn sessions_s3url
+        max_num_sequences""",
         "remove it",
     ),
     **_each(

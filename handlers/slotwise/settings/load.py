@@ -85,7 +85,7 @@ def from_djl(properties: Mapping[str, Any], asynchronous: bool) -> Settings:
         findings.error(
             None, f"DJL started {ranks} handlers under MPI, but the engine starts its own; {edit}"
         )
-    if settings.mode == "rolling" and settings.enable_lora:
+    if settings.mode == "rolling" and settings.enable_lora and not settings.peft_folder:
         findings.warn(None, traps.ADAPTER_RACE)
     for name in ("api_key", "admin_key"):
         if getattr(settings, name):

@@ -1,5 +1,6 @@
 """The settings themselves. docs/settings.md is generated from these models."""
 
+import json
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,6 +13,16 @@ from slotwise.settings.tenants import PerTenant
 Mode = Literal["rolling", "async", "dynamic"]  # how DJL carries bytes
 ReplyStyle = Literal["rolling", "tgi", "async", "dynamic"]  # which of LMI's shapes and defaults
 EngineName = Literal["vllm", "trtllm", "torch"]
+Task = Literal["generate", "embed", "classify", "rerank"]
+
+# LMI's names for each task, and the hub's, which arrive through HF_TASK.
+TASKS: dict[Task, tuple[str, ...]] = {
+    "generate": ("auto", "text-generation", "generate", "conversational", "image-text-to-text"),
+    "embed": ("text-embedding", "feature-extraction", "embed", "sentence-similarity"),
+    "classify": ("classify", "text-classification"),
+    "rerank": ("rerank", "text-ranking"),
+}
+POOLING_TASKS = "option.task=text-embedding, classify or rerank"
 
 _DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _DTYPES["float"] = "float32"
@@ -23,6 +34,18 @@ def _lower(value: Any) -> Any:
 
 def _dtype(value: Any) -> Any:
     return _DTYPES.get(_lower(value), _lower(value))
+
+
+def _task(value: Any) -> Any:
+    for task, names in TASKS.items():
+        if _lower(value) in names:
+            return task
+    raise ValueError("it must be text-generation, text-embedding, classify or rerank")
+
+
+def _word_list(text: str | None) -> str | None:
+    """Read a JSON list too, which is how vLLM takes one."""
+    return ",".join(map(str, json.loads(text))) if text and text.startswith("[") else text
 
 
 def _degree(value: Any) -> Any:
@@ -60,6 +83,12 @@ class Options(BaseModel):
 
     model_id: str | None = _about(
         None, "A hub id, a folder or `s3://`. Unset, the model directory itself."
+    )
+    task: Annotated[Task, BeforeValidator(_task)] = _about(
+        "generate", "Or `text-embedding`, `classify` or `rerank`. LMI's other names work too."
+    )
+    normalize: bool | None = _about(
+        None, "Whether embeddings have length 1. Unset, as the model's own files say, else true."
     )
     revision: str | None = _about(None, "The hub revision.")
     trust_remote_code: bool = _about(False, "Run the code that comes with the model.")
@@ -134,7 +163,29 @@ class Options(BaseModel):
     lmcache_config_file: str | None = _about(
         None, "vLLM: LMCache's configuration, relative to the model directory."
     )
+    lmcache_auto_config: bool = _about(
+        False, "vLLM: give LMCache the memory and disk that the model leaves, by LMI's formula."
+    )
 
+    allowed_media_domains: Annotated[str | None, AfterValidator(_word_list)] = _about(
+        None, "Hosts, comma-separated, that pictures may be fetched from. Unset, none."
+    )
+    allowed_local_media_path: str | None = _about(
+        None, "The folder that `file:` addresses may be in. Unset, none."
+    )
+    max_media_items: _Count = _about(32, "Pictures, sounds and videos in one request.")
+    max_media_bytes: _Count = _about(48 << 20, "The size of their files together.")
+    max_media_pixels: _Count = _about(100_000_000, "The pixels of its pictures together.")
+    media_fetch_timeout: float = _about(10, "Seconds in which all of them must arrive.", gt=0)
+
+    enable_stateful_sessions: bool = _about(True, "Open and close SageMaker's sessions.")
+    sessions_expiration: float = _about(1200, "Seconds that a session lasts.", gt=0, le=1e9)
+    sessions_path: str | None = _about(
+        None, "The folder that records them. Unset, `/dev/shm/slotwise_sessions`."
+    )
+    max_sessions: _Count = _about(10_000, "Open sessions before a 429.")
+
+    bedrock_compat: bool = _about(False, "Read a body with `prompt` in Bedrock's schema.")
     tgi_compat: bool = _about(False, "TGI's reply shapes. Rolling mode only, as in LMI.")
     output_formatter: str | None = _about(
         None,
@@ -186,9 +237,11 @@ class TorchOptions(BaseModel):
     )
     tokenizer: str | None = _about(None, "A tokenizer other than the model's own.")
     attn_implementation: Literal["sdpa", "eager"] | None = _about(None, "Passed to transformers.")
+    limit_mm_per_prompt: str | None = _about(None, 'The most pictures in a chat: `{"image": 4}`.')
     max_model_len: _Tokens = _about(None, "Prompt plus output. Unset, the model's own limit.")
     max_num_batched_tokens: _Tokens = _about(
-        None, "Prompt tokens prefilled between two decode steps. Unset, 256 on CPU, 2048 on CUDA."
+        None,
+        "Prompt tokens prefilled between two decode steps, or pooled at once. Unset, by device.",
     )
     max_batch_total_tokens: _Tokens = _about(
         None, "Bound on rows times longest row. Unset, what fits a share of the free memory."
@@ -202,6 +255,8 @@ class Settings(Options):
     engine: EngineName = "torch"
     model_dir: Path = Path()
     engine_args: dict[str, str] = Field(default_factory=dict, repr=False)
+    properties: dict[str, str] = Field(default_factory=dict, repr=False)  # for model.py's handle
+    peft_folder: Path | None = None  # the adapter that option.model_id named; see `peft.py`
 
     @property
     def reply_style(self) -> ReplyStyle:
@@ -219,6 +274,10 @@ class Settings(Options):
     @property
     def batch_size(self) -> int:
         return self.max_num_seqs or self.max_rolling_batch_size
+
+    @property
+    def pools(self) -> bool:
+        return self.task != "generate"
 
     def engine_flag(self, name: str) -> bool:
         return self.engine_args.get(name, "").lower() == "true"

@@ -9,13 +9,14 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from slotwise.common.errors import nearest
-from slotwise.settings import keys, parallel
+from slotwise.common.errors import LoadError, nearest
+from slotwise.settings import keys, parallel, peft
 from slotwise.settings.engine_keys import PACKAGES, engine_keys, package_folder, type_problem
 from slotwise.settings.findings import Entry, Findings
 from slotwise.settings.mode import Decision
 from slotwise.settings.model import (
     OUTPUT_FORMATS,
+    POOLING_TASKS,
     EngineName,
     Options,
     Settings,
@@ -28,6 +29,8 @@ Model = TypeVar("Model", bound=BaseModel)
 _OLD_BATCH_NAMES = ("lmi-dist", "scheduler", "deepspeed")
 _BITSANDBYTES = {"load_in_8bit": "bitsandbytes8", "load_in_4bit": "bitsandbytes4"}
 _FREE_TEXT = ("chat_template", "api_key", "hf_token", "env")
+_LMCACHE_KEYS = ("lmcache_config_file", "lmcache_auto_config")
+_POOLED_BATCH = 256  # a pooled sequence runs for one step and keeps no cache
 _FRACTIONS = ("gpu_memory_utilization", "free_gpu_memory_fraction")
 
 
@@ -86,16 +89,6 @@ class _Resolver:
                 self.findings.warn(entry, f"{entry.key} lacks option. in front ({effect}); add it")
             if self.is_clean(entry):
                 self.keep(name, entry)
-        elif name in keys.UNSUPPORTED:
-            if entry.value.lower() != "false":
-                self.findings.error(entry, f"{entry} is refused: {keys.UNSUPPORTED[name]}")
-        elif name == "task":
-            if entry.value.lower() not in keys.GENERATION_TASKS:
-                self.findings.error(
-                    entry,
-                    f"{entry} is refused: Slotwise serves text generation, not embeddings "
-                    "or other tasks; keep DJL's own handler for this model",
-                )
         elif name in keys.JAVA:
             self.is_clean(entry)
         else:
@@ -164,10 +157,8 @@ class _Resolver:
             if name in Options.model_fields:
                 continue
             value = entry.value
-            if name == "limit_mm_per_prompt":
-                self.findings.warn(entry, f"{entry.key} reaches vLLM, but images are refused")
-                if re.fullmatch(r"\w+=\d+(,\w+=\d+)*", value):
-                    value = json.dumps({k: int(n) for k, n in re.findall(r"(\w+)=(\d+)", value)})
+            if name == "limit_mm_per_prompt" and re.fullmatch(r"\w+=\d+(,\w+=\d+)*", value):
+                value = json.dumps({k: int(n) for k, n in re.findall(r"(\w+)=(\d+)", value)})
             if expected := type_problem(self.engine_keys[name], value):
                 self.findings.error(entry, f"{entry}: it must be {expected}")
             elif name in _FRACTIONS and value != "None" and not 0 < float(value) <= 1:
@@ -191,7 +182,9 @@ def _check_together(resolution: Resolution) -> None:
             f"{given['max_cpu_loras']} is below option.max_loras={settings.max_loras}",
         )
     if settings.output_formatter in ("3p", "3p_stream", "none"):
-        findings.error(given["output_formatter"], f"{given['output_formatter']} is not supported")
+        entry = given["output_formatter"]
+        advice = "" if entry.value == "none" else "; set option.bedrock_compat=true in its place"
+        findings.error(entry, f"{entry} is not supported{advice}")
     if settings.mode != "rolling":
         built_in = settings.output_formatter in OUTPUT_FORMATS
         for name, is_set in (("tgi_compat", settings.tgi_compat), ("output_formatter", built_in)):
@@ -202,17 +195,36 @@ def _check_together(resolution: Resolution) -> None:
                     f"set option.rolling_batch={settings.engine}, or see option.stream_format",
                 )
     if settings.engine != "vllm":
-        for name in ("tool_call_parser", "reasoning_parser", "lmcache_config_file"):
+        for name in ("tool_call_parser", "reasoning_parser", *_LMCACHE_KEYS):
             if name in given:
                 findings.warn(given[name], f"{given[name].key} has no effect without vLLM")
     elif (auto := given.get("enable_auto_tool_choice")) and not settings.tool_call_parser:
         report = findings.error if settings.enable_auto_tool_choice else findings.warn
         report(auto, f"{auto} needs option.tool_call_parser")
-    if (runner := given.get("runner")) and runner.value == "pooling":
-        findings.error(runner, f"{runner} is refused: Slotwise does not serve embeddings")
+    if settings.lmcache_auto_config and (
+        settings.lmcache_config_file or settings.engine_flag("enable_expert_parallel")
+    ):
+        findings.error(
+            given["lmcache_auto_config"],
+            f"{given['lmcache_auto_config']} cannot be used with option.lmcache_config_file or "
+            "option.enable_expert_parallel",
+        )
     if settings.engine == "torch" and settings.pipeline_parallel_degree > 1:
         entry = given["pipeline_parallel_degree"]
         findings.error(entry, f"{entry} is refused: the torch engine has no pipeline stages")
+
+
+def _check_task(resolution: Resolution) -> None:
+    settings, given, findings = resolution.settings, resolution.given, resolution.findings
+    if not settings.pools:
+        for name, values in (("runner", ["pooling"]), ("convert", ["embed", "classify"])):
+            if name in given and given[name].value in values:
+                findings.error(given[name], f"{given[name]} needs {POOLING_TASKS}")
+        return
+    if settings.engine == "trtllm":
+        findings.error(given["task"], f"{given['task']} needs the vllm or the torch engine")
+    if "max_rolling_batch_size" not in given and not settings.max_num_seqs:
+        settings.max_num_seqs = _POOLED_BATCH
 
 
 def _check_hosts(resolution: Resolution) -> None:
@@ -255,6 +267,7 @@ def resolve(
         engine=resolver.engine,
         model_dir=model_dir,
         engine_args=resolver.engine_arguments(),
+        properties={entry.name: entry.value for entry in entries.values()},
     )
     given = resolver.given
     if "max_rolling_batch_size" not in given and decision.batch_name in ("vllm", "trtllm"):
@@ -262,6 +275,11 @@ def resolve(
     if "enable_lora" not in given and (settings.adapter_store or find_adapters(model_dir)):
         settings.enable_lora = True
     resolution = Resolution(settings, decision, findings, entries, given)
+    try:
+        peft.serve_on_its_base(settings, Path(settings.model))
+    except LoadError as error:
+        findings.error(given.get("model_id"), str(error))
     _check_together(resolution)
+    _check_task(resolution)
     _check_hosts(resolution)
     return resolution

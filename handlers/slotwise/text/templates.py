@@ -21,7 +21,7 @@ def _for_template(message: Json, as_parts: bool) -> Json:
     if as_parts and isinstance(content, str):
         content = [{"type": "text", "text": content}]
     elif not as_parts and isinstance(content, list):
-        content = "\n".join(part["text"] for part in content)
+        content = "\n".join(part["text"] for part in content if "text" in part)
     message = {**message, "content": content}
     for call in message.get("tool_calls") or ():
         # OpenAI sends a call's arguments as text; templates expect the object.
@@ -32,12 +32,17 @@ def _for_template(message: Json, as_parts: bool) -> Json:
 
 class TemplateRenderer:
     def __init__(
-        self, tokenizer: Any, vocabulary: Vocabulary, template: str | None, as_parts: bool
+        self, tokenizer: Any, vocabulary: Vocabulary, template: str | None, content_format: str
     ) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
-        self._template, self._as_parts = template, as_parts
+        self._template, self._as_parts = template, content_format == "openai"
 
     def __call__(self, chat: Conversation, constraint: Constraint | None) -> RenderedChat:
+        # The template has already written the start token.
+        token_ids = self._vocabulary.encode(self.print(chat), special=chat.add_special_tokens)
+        return RenderedChat(token_ids, constraint)
+
+    def print(self, chat: Conversation) -> str:
         if chat.tools or chat.tool_choice not in (None, "none", "auto"):
             raise RequestError("tools need the vllm engine and its parsers", param="tools")
         template = chat.template or self._template
@@ -62,7 +67,4 @@ class TemplateRenderer:
             )
         except Exception as error:  # templates raise whatever they like
             raise UnrenderableError(error) from None
-        # The template has already written the start token.
-        return RenderedChat(
-            self._vocabulary.encode(text, special=chat.add_special_tokens), constraint
-        )
+        return str(text)

@@ -24,6 +24,7 @@ _ARGUMENTS = {
     "logits_processor": "(generated_ids, logits)",
     "input_formatter": "(request, **kwargs)",
     "output_formatter": "(output)",
+    "handle": "(inputs)",
 }
 
 
@@ -64,7 +65,10 @@ def _own_modules(folder: Path) -> Iterator[None]:
 
 def discover_for_adapter(folder: Path) -> dict[str, Function]:
     with _own_modules(folder):
-        return discover(folder)
+        found = discover(folder)
+    if "handle" in found:
+        raise LoadError(f"an adapter's model.py cannot define handle; {_USE_HOOKS}")
+    return found
 
 
 def _role(name: str, function: Function, named_formatter: str | None) -> str | None:
@@ -76,14 +80,17 @@ def _role(name: str, function: Function, named_formatter: str | None) -> str | N
     if name == named_formatter:
         return "output_formatter"
     marked = any(getattr(function, f"is_{r}_handler", None) is True for r in ("init", "prediction"))
-    ours = getattr(function, "__module__", None) == "slotwise.handler"
-    if marked or name in _SCRIPT_FUNCTIONS or (name == "handle" and not ours):
+    if name == "handle" and getattr(function, "__module__", None) != "slotwise.handler":
+        if inspect.iscoroutinefunction(function):
+            return "handle"
+        raise LoadError(f"model.py defines handle, which must be async; or {_USE_HOOKS}")
+    if marked or name in _SCRIPT_FUNCTIONS:
         raise LoadError(f"model.py defines {name}, which Slotwise would never call; {_USE_HOOKS}")
     return None
 
 
 def _check_form(role: str, name: str, function: Function) -> None:
-    if inspect.iscoroutinefunction(function):
+    if role != "handle" and inspect.iscoroutinefunction(function):
         raise LoadError(f"model.py's {name} is async; make it a plain function")
     arguments = [None] * (2 if role == "logits_processor" else 1)
     signature = inspect.signature(function)

@@ -15,10 +15,11 @@ def request_io() -> Any:
     return request_io
 
 
-def new_input(properties: Mapping[str, str], data: bytes | bytearray) -> Any:
+def new_input(properties: Mapping[str, str], data: bytes | bytearray | None) -> Any:
     from djl_python.inputs import Input
 
     made = Input()
     made.properties.update(properties)
-    made.content.add("data", bytearray(data))
+    if data is not None:
+        made.content.add("data", bytearray(data))
     return made

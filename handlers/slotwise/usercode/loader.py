@@ -1,6 +1,6 @@
 """Turns a folder's model.py into the UserCode that the service calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from slotwise.common.errors import LoadError
@@ -12,8 +12,23 @@ from slotwise.settings.model import Settings
 from slotwise.usercode import djl_classes, rolling, wrappers
 from slotwise.usercode.discovery import Function, discover_for_adapter, first_annotation
 from slotwise.usercode.guard import guarded
+from slotwise.usercode.own_handle import OwnHandle
 
 _ROLLING_TYPES = ("Input", "TextGenerationOutput", "RequestOutput")
+
+
+def check_roles(roles: Collection[str], settings: Settings) -> None:
+    """Refuse a function that these settings would never call."""
+    if "handle" in roles:
+        if settings.mode != "async":
+            raise LoadError("model.py defines handle, which is called only in async mode")
+        if settings.properties.get("entryPoint", "").endswith(".py"):
+            raise LoadError(
+                "model.py defines handle and is also the entry point; "
+                "set option.entryPoint=slotwise.handler, and return None to pass a request on"
+            )
+    if "logits_processor" in roles and settings.pools:
+        raise LoadError("model.py's logits_processor needs a model that generates text")
 
 
 class CodeLoader:
@@ -29,6 +44,10 @@ class CodeLoader:
 
     def __call__(self, folder: Path) -> UserCode | None:
         return self.build(discover_for_adapter(folder))
+
+    async def announce_load(self, found: dict[str, Function]) -> None:
+        if "handle" in found:
+            await OwnHandle(found["handle"]).announce_load(self._settings)
 
     def _is_rolling_form(self, function: Function) -> bool:
         """An annotation settles the form; without one, LMI's mode does."""
@@ -49,6 +68,10 @@ class CodeLoader:
         settings, info, dialects = self._settings, self._info, self._dialects
         # LMI drops unknown fields, and formatters have come to carry their own in them.
         code = UserCode(lenient="input_formatter" in found or "output_formatter" in found)
+        if function := found.get("handle"):
+            if not djl_classes.available():
+                raise LoadError("model.py's handle needs djl_python, which only DJL provides")
+            code.handle = OwnHandle(function)
         if function := found.get("on_request"):
             code.rewrite = wrappers.rewriter(function)
         if function := found.get("input_formatter"):
@@ -64,6 +87,10 @@ class CodeLoader:
             if settings.mode == "dynamic":
                 log.warning("model.py's output formatter has no effect in dynamic mode, as in LMI")
             elif self._is_rolling_form(function):
+                if settings.pools:
+                    raise LoadError(
+                        "model.py's rolling output formatter needs a model that generates"
+                    )
                 code.parse = rolling.with_formatter(dialects, function, settings, info)
             else:
                 code.parse = wrappers.with_async_formatter(dialects, function, info)

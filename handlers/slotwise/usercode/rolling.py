@@ -14,6 +14,7 @@ from slotwise.dialects.registry import DialectRegistry
 from slotwise.protocol.dialect import Parsed, RawRequest, Renderer
 from slotwise.protocol.engine import EngineInfo
 from slotwise.protocol.events import Events, Output, Token
+from slotwise.protocol.jobs import GenerateJob
 from slotwise.settings.model import Settings
 from slotwise.usercode import djl_classes
 from slotwise.usercode.discovery import Function
@@ -137,6 +138,7 @@ def with_formatter(
         nested = body.get("parameters")
         parameters = copy.deepcopy(nested) if isinstance(nested, dict) else {}
         job, renderer = dialects.parse(raw, body, lenient)
+        assert isinstance(job, GenerateJob)
         several = job.sequences_per_prompt > 1 and not isinstance(renderer, LmiRenderer)
         if len(job.prompts) > 1 or several:
             raise RequestError(

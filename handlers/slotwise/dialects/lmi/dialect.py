@@ -17,7 +17,11 @@ from slotwise.settings.model import OUTPUT_FORMATS, Settings
 
 # transformers' own arguments, which callers of dynamic batches send. Neither changes the text.
 _HARMLESS = ("pad_token_id", "use_cache")
-_TGI_ERRORS = {ErrorKind.INVALID: "validation", ErrorKind.OVERLOADED: "overloaded"}
+_TGI_ERRORS = {
+    ErrorKind.INVALID: "validation",
+    ErrorKind.TOO_LONG: "validation",
+    ErrorKind.OVERLOADED: "overloaded",
+}
 
 
 class LmiDialect(Dialect):

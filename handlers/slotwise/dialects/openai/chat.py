@@ -13,7 +13,7 @@ from slotwise.dialects.openai.shared import OpenAiDialect, OpenAiRenderer, Reply
 from slotwise.dialects.prompts import COUNT
 from slotwise.protocol.dialect import Parsed
 from slotwise.protocol.events import Events, Output, ReasoningDelta, TextDelta, Token, ToolCall
-from slotwise.protocol.jobs import GenerateJob, Message
+from slotwise.protocol.jobs import GenerateJob, Message, TextPart
 
 # While a tool call is held back, an empty delta this often keeps read timeouts from firing.
 _KEEP_ALIVE_TOKENS = 16
@@ -124,7 +124,7 @@ def _text_to_continue(message: Message) -> str:
         return ""
     if isinstance(message.content, str):
         return message.content
-    return "".join(part.text for part in message.content)
+    return "".join(part.text for part in message.content if isinstance(part, TextPart))
 
 
 class ChatDialect(OpenAiDialect):

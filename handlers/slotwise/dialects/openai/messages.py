@@ -1,14 +1,24 @@
 """Reads a chat's messages and tools."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictStr, Tag, ValidationError
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    StrictStr,
+    Tag,
+    ValidationError,
+)
 
 from slotwise.common import limits
 from slotwise.common.checks import anything, boolean, list_of, mapping, short_string, wrong
 from slotwise.common.errors import RequestError, show
 from slotwise.dialects.fields import Fields
-from slotwise.protocol.jobs import Conversation, Message, TextPart
+from slotwise.protocol.jobs import Conversation, MediaKind, MediaPart, Message, Part, TextPart
 
 # Arguments of the call that applies a template, which a variable of the same name would replace.
 _NOT_VARIABLES = {"chat_template", "tokenize", "messages", "conversation", "tools", "return_dict"}
@@ -24,13 +34,51 @@ class _RefusalPart(BaseModel):
     text: StrictStr = Field(alias="refusal")
 
 
+def _address(name: str) -> Any:
+    return Field(validation_alias=AliasChoices(AliasPath(name, "url"), name))
+
+
+# A part's other keys are dropped. One of them, vLLM's uuid, would stand in for the picture's hash.
+class _ImagePart(BaseModel):
+    kind: ClassVar[MediaKind] = "image"
+    url: StrictStr = _address("image_url")
+
+
+class _AudioPart(BaseModel):
+    kind: ClassVar[MediaKind] = "audio"
+    url: StrictStr = _address("audio_url")
+
+
+class _VideoPart(BaseModel):
+    kind: ClassVar[MediaKind] = "video"
+    url: StrictStr = _address("video_url")
+
+
+class _InlineAudioPart(BaseModel):
+    kind: ClassVar[MediaKind] = "audio"
+    data: StrictStr = Field(validation_alias=AliasPath("input_audio", "data"))
+    format: StrictStr = Field(validation_alias=AliasPath("input_audio", "format"))
+
+    @property
+    def url(self) -> str:
+        return f"data:audio/{self.format[:16]};base64,{self.data}"
+
+
+_PART_TAGS = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "<text>"),
+    **dict.fromkeys(("image_url", "input_image"), "<image>"),
+    "refusal": "<refusal>",
+    "audio_url": "<audio>",
+    "input_audio": "<inline audio>",
+    "video_url": "<video>",
+}
+
+
 def _kind_of_part(part: Any) -> str | None:
     if isinstance(part, str):
         return "<string>"
     kind = part.get("type") if isinstance(part, dict) else None
-    if kind in ("text", "input_text", "output_text"):
-        return "<text>"
-    return "<refusal>" if kind == "refusal" else None
+    return _PART_TAGS.get(kind) if isinstance(kind, str) else None
 
 
 def _kind_of_content(content: Any) -> str | None:
@@ -43,7 +91,11 @@ def _kind_of_content(content: Any) -> str | None:
 _Part = Annotated[
     Annotated[str, Tag("<string>")]
     | Annotated[_TextPart, Tag("<text>")]
-    | Annotated[_RefusalPart, Tag("<refusal>")],
+    | Annotated[_RefusalPart, Tag("<refusal>")]
+    | Annotated[_ImagePart, Tag("<image>")]
+    | Annotated[_AudioPart, Tag("<audio>")]
+    | Annotated[_InlineAudioPart, Tag("<inline audio>")]
+    | Annotated[_VideoPart, Tag("<video>")],
     Discriminator(_kind_of_part, custom_error_type="part", custom_error_message=""),
 ]
 _Content = Annotated[
@@ -77,7 +129,7 @@ def _explain(where: str, error: ValidationError) -> RequestError:
         return wrong(where, "an object", value)
     return RequestError(
         f"{where} has the type {show(value.get('type'))}, which is refused: "
-        "images, audio and files are not supported, only text",
+        "a part may be text, image_url, audio_url, input_audio or video_url",
         param="messages",
     )
 
@@ -94,8 +146,16 @@ def _message(where: str, value: Any) -> Message:
         extra["tool_calls"] = _OBJECTS(f"{where}.tool_calls", extra["tool_calls"])
     if not isinstance(read.content, list):
         return Message(read.role, read.content, extra)
-    parts = [TextPart(part if isinstance(part, str) else part.text) for part in read.content]
+    parts = [_part(f"{where}.content[{index}]", part) for index, part in enumerate(read.content)]
     return Message(read.role, parts, extra)
+
+
+def _part(where: str, part: Any) -> Part:
+    if isinstance(part, str):
+        return TextPart(part)
+    if isinstance(part, _TextPart | _RefusalPart):
+        return TextPart(part.text)
+    return MediaPart(part.kind, part.url, where)
 
 
 def _messages(name: str, value: Any) -> list[Message]:
@@ -112,6 +172,9 @@ def read_conversation(fields: Fields) -> Conversation:
     for name in ("functions", "function_call"):
         if name in fields:
             raise RequestError(f"{name} is refused; send tools and tool_choice", param=name)
+    for name in ("mm_processor_kwargs", "media_io_kwargs"):  # they can multiply memory use
+        if name in fields:
+            raise RequestError(f"{name} is refused in a request; set option.{name}", param=name)
     if fields.take("modalities", anything, ["text"]) != ["text"] or "audio" in fields:
         raise RequestError("modalities and audio are refused: replies are text", param="modalities")
     variables = fields.take("chat_template_kwargs", mapping, {})

@@ -12,6 +12,7 @@ Invariants:
 import heapq
 import itertools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,7 @@ import transformers
 from slotwise.common.errors import RequestError, describe
 from slotwise.common.logs import label, log
 from slotwise.engines.base import Inbox
+from slotwise.engines.torch import vision
 from slotwise.engines.torch.cache import BatchCache
 from slotwise.engines.torch.lora import Lora
 from slotwise.engines.torch.model import Model
@@ -86,6 +88,10 @@ class Batch:
         self._cache = BatchCache()
         self._outbox: list[tuple[Inbox, Step | RequestError]] = []
 
+    @property
+    def stages(self) -> list[Callable[[], None]]:
+        return [self.prefill, self.decode]
+
     def __len__(self) -> int:
         return len(self._waiting) + bool(self._prefilling) + len(self._rows)
 
@@ -126,10 +132,12 @@ class Batch:
             size = self._prefill_tokens
             if row.sequence.prompt_logprobs is not None:
                 size = min(size, _SCORED_CHUNK)
-            chunk = row.prompt[row.prefilled : row.prefilled + size]
-            allowance -= len(chunk)
+            allowance -= min(size, len(row.prompt) - row.prefilled)
             try:
-                self._prefill_chunk(row, chunk)
+                if row.sequence.media and isinstance(row.prompt, list):
+                    self.lora.select([row.adapter_id])
+                    row.prompt = vision.embed(self._model, row.sequence.media)
+                self._prefill_chunk(row, row.prompt[row.prefilled : row.prefilled + size])
             except Exception as error:
                 self._fail(row, error)
 

@@ -55,6 +55,9 @@ class Lora:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._modules = dict(model.named_modules())
+        if model.base_model is model:  # an adapter may have been trained with a head on the model
+            prefix = model.base_model_prefix
+            self._modules.update({f"{prefix}.{name}": part for name, part in model.named_modules()})
         self.loaded: dict[int, Weights] = {}
         self._hooked: set[torch.nn.Module] = set()
         self._groups: list[tuple[Weights, torch.Tensor | None]] = []

@@ -1,8 +1,9 @@
 """Loads a transformers model, and refuses one that the batch loop would get wrong."""
 
+import contextlib
 import inspect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from slotwise.common.errors import LoadError, describe
 from slotwise.engines.base import read_generation_config
 from slotwise.engines.torch import attention, packing, placement
 from slotwise.engines.torch.cache import BatchCache
-from slotwise.settings.model import Settings, TorchOptions
+from slotwise.settings.model import POOLING_TASKS, Settings, TorchOptions
 
 _USE_VLLM = "use the vllm engine"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
@@ -32,6 +33,10 @@ def context_length(config: Any, asked: int | None) -> int:
         raise LoadError(f"{name} is an encoder-decoder, which the torch engine cannot batch")
     if odd := set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS:
         raise LoadError(f"the torch engine cannot batch {name}'s {odd.pop()} layers; {_USE_VLLM}")
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", False
+    ):
+        raise LoadError(f"{name} is an encoder, which does not generate text; set {POOLING_TASKS}")
     own = getattr(config, "max_position_embeddings", None)
     ropes = _rope_kinds(config)
     # Past this length both switch frequencies by the batch's longest row, for every row.
@@ -53,32 +58,51 @@ def context_length(config: Any, asked: int | None) -> int:
     return length
 
 
+@contextlib.contextmanager
+def loading(settings: Settings) -> Iterator[Any]:
+    """Yield the arguments that every `from_pretrained` takes, and explain what it raises."""
+    try:
+        yield {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
+    except (OSError, ValueError, ImportError) as error:
+        raise LoadError(f"the model cannot be loaded (option.model_id): {error}") from error
+
+
+def load_tokenizer(settings: Settings, options: TorchOptions) -> Any:
+    with loading(settings) as source:
+        return transformers.AutoTokenizer.from_pretrained(
+            options.tokenizer or settings.model, **({} if options.tokenizer else source)
+        )
+
+
+def _model_class(config: Any) -> Any:
+    """A family that transformers lists under both keeps its class for text."""
+    is_only_for_images = (
+        type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    if is_only_for_images and not config.is_encoder_decoder:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 class Model:
     """The two kinds of forward pass: prefill of one prompt, and decode of every row."""
 
     def __init__(self, settings: Settings, options: TorchOptions) -> None:
-        source: Any = {
-            "revision": settings.revision,
-            "trust_remote_code": settings.trust_remote_code,
-        }
-        try:
+        with loading(settings) as source:
             self.config = transformers.AutoConfig.from_pretrained(settings.model, **source)
             self.text_config = self.config.get_text_config()
             self.context_length = context_length(self.text_config, options.max_model_len)
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                options.tokenizer or settings.model, **({} if options.tokenizer else source)
-            )
+            self.tokenizer = load_tokenizer(settings, options)
             device, arguments = placement.load_arguments(settings, options, self.config)
             self.generation_config = read_generation_config(settings)
-            self.module: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            self.module: Any = _model_class(self.config).from_pretrained(
                 settings.model,
                 **source,
                 **arguments,
                 # transformers would refuse to load a model for a wrong value in that file.
                 generation_config=transformers.GenerationConfig(),
             )
-        except (OSError, ValueError, ImportError) as error:
-            raise LoadError(f"the model cannot be loaded (option.model_id): {error}") from error
         if "device_map" not in arguments:
             self.module.to(device)
         self.module.eval().requires_grad_(False)
@@ -89,11 +113,17 @@ class Model:
         self._cache_argument = "cache" if "cache" in self._parameters else "past_key_values"
         with torch.inference_mode():
             self.vocab_size, self._cache_bytes = self._probe()
-            if packing.pack(self.module):
+            # The probe runs no vision tower, so it could not tell if packing broke one.
+            if packing.pack(self.module, self._text_parts()):
                 try:
                     self._probe()
                 except LoadError:  # this model reads its layers' weights directly
                     packing.unpack(self.module)
+
+    def _text_parts(self) -> list[Any]:
+        if self.text_config is self.config:
+            return [self.module]
+        return [self.module.get_decoder(), self.module.get_output_embeddings()]
 
     def _forward(self, cache: Any, **inputs: Any) -> torch.Tensor:
         inputs[self._cache_argument] = cache

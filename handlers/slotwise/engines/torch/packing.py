@@ -21,14 +21,14 @@ def _layers(model: Any) -> list[Any]:
     return [module for module in model.modules() if type(module) is torch.nn.Linear]
 
 
-def pack(model: Any) -> bool:
-    """Return whether anything changed."""
+def pack(model: Any, parts: list[Any], usual_rows: int = _USUAL_ROWS) -> bool:
+    """Pack the layers in these parts of the model, and return whether anything changed."""
     usable = hasattr(torch.ops.mkldnn, "_linear_pointwise") and platform.machine() == "x86_64"
     if not usable or model.device.type != "cpu" or model.dtype != torch.float32:
         return False
-    for layer in _layers(model):
+    for layer in dict.fromkeys(layer for part in parts for layer in _layers(part)):
         if layer.weight.dtype == torch.float32:
-            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _USUAL_ROWS)
+            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), usual_rows)
             del layer.weight
             layer.weight, layer.forward = packed, functools.partial(_forward, layer)
     return True

@@ -271,6 +271,9 @@ class TrtllmEngine:
         for inbox in self._open:
             inbox.put(EngineDeadError(reason))
 
+    async def pool(self, sequence: Sequence) -> Any:
+        raise RequestError("the trtllm engine only generates text")
+
     async def load_adapter(self, adapter: Adapter) -> None:
         """The worker loads it on first use."""
 

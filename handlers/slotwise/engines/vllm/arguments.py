@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import re
 from typing import Any, NoReturn
 
@@ -12,7 +11,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from slotwise.common.errors import LoadError
 from slotwise.common.logs import log
 from slotwise.engines.base import parallel_degree
-from slotwise.engines.vllm import compat, lora
+from slotwise.engines.vllm import compat, lmcache, lora, pooling
 from slotwise.settings.findings import masked
 from slotwise.settings.model import Settings
 
@@ -39,18 +38,11 @@ def _values(settings: Settings) -> dict[str, Any]:
     }
     if settings.fair_scheduling:  # so that it honours a sequence's queue_position
         values["scheduling_policy"] = "priority"
-    if settings.lmcache_config_file:
-        file = settings.model_dir / settings.lmcache_config_file
-        if not file.is_file():
-            raise LoadError(f"option.lmcache_config_file: {file} does not exist")
-        os.environ["LMCACHE_CONFIG_FILE"] = str(file)
-        if "kv_transfer_config" not in settings.engine_args:
-            log.warning(
-                "option.lmcache_config_file has no effect without option.kv_transfer_config"
-            )
     return {
         **values,
+        **(pooling.arguments(settings) if settings.pools else {}),
         **settings.engine_args,
+        **lmcache.prepare(settings, values["tensor_parallel_size"]),
         **(lora.arguments(settings) if settings.enable_lora else {}),
     }
 

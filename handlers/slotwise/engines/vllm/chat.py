@@ -1,5 +1,6 @@
 """Chats through vLLM's own renderer and parsers, so the prompt is the one `vllm serve` builds."""
 
+import asyncio
 import json
 import threading
 from typing import Any
@@ -17,7 +18,7 @@ from slotwise.common import logs
 from slotwise.common.errors import LoadError, RequestError, UnrenderableError
 from slotwise.common.types import Json
 from slotwise.engines.base import accepted
-from slotwise.engines.vllm import compat
+from slotwise.engines.vllm import compat, media
 from slotwise.protocol.engine import ParsedCall, ParsedChat, RenderedChat
 from slotwise.protocol.jobs import Constraint, Conversation
 from slotwise.settings.model import Settings
@@ -27,9 +28,10 @@ _CONSTRAINT_KINDS = ("json", "json_object", "regex", "choice", "grammar", "struc
 _NOTHING = ParsedChat("", "")
 
 
-def response_object(body: Json) -> Any:
-    is_chat = body["object"] == "chat.completion"
-    return (ChatCompletionResponse if is_chat else CompletionResponse).model_validate(body)
+def response_object(body: Any) -> Any:
+    kinds = {"chat.completion": ChatCompletionResponse, "text_completion": CompletionResponse}
+    kind = kinds.get(body.get("object", "")) if isinstance(body, dict) else None
+    return kind.model_validate(body) if kind else body
 
 
 def parser_class(settings: Settings, model_config: Any, tokenizer: Any) -> Any:
@@ -87,6 +89,7 @@ class ChatRenderer:
         self._template = settings.read_chat_template()
         self._parser_class = parser_class(settings, model_config, renderer.tokenizer)
         self._lock = threading.Lock()  # the renderer reconfigures its tokenizer on each call
+        self._loop = asyncio.get_running_loop()
 
     def _check(self, chat: Conversation) -> None:
         if self._model_config.hf_config.model_type == "gpt_oss":
@@ -106,7 +109,7 @@ class ChatRenderer:
 
     def _request(self, chat: Conversation, constraint: Constraint | None) -> Any:
         fields = {
-            "messages": [message.for_template() for message in chat.messages],
+            "messages": [media.without_media(message.for_template()) for message in chat.messages],
             "tools": chat.tools,
             "tool_choice": chat.tool_choice,
             "parallel_tool_calls": chat.parallel_tool_calls,
@@ -124,9 +127,7 @@ class ChatRenderer:
     def __call__(self, chat: Conversation, constraint: Constraint | None) -> RenderedChat:
         self._check(chat)
         try:
-            return self._render(
-                self._request(chat, constraint), constraint, chat.template or self._template
-            )
+            return self._render(chat, self._request(chat, constraint), constraint)
         except ValidationError as error:
             first = error.errors()[0]  # without its input, which is the prompt
             where = ".".join(str(part) for part in first["loc"][:3])
@@ -134,12 +135,26 @@ class ChatRenderer:
         except Exception as error:
             if type(error).__name__ == "ChatTemplateResolutionError":
                 raise RequestError(NO_TEMPLATE, param="messages") from None
+            if chat.media and type(error).__name__ != "TemplateError":
+                raise UnrenderableError(error, "vLLM's media processor") from None
             raise UnrenderableError(error) from None
 
+    def _render_media(self, messages: list[Any], params: Any, tokenising: Any) -> Any:
+        """Only the async call keeps media on vLLM's own thread for it, away from other chats.
+
+        vLLM's shared cache assumes that whatever is rendered reaches the engine. A request may yet
+        be refused, so that cache is skipped.
+        """
+        config = self._model_config.multimodal_config
+        params = params.with_defaults(None, default_media_io_kwargs=config.media_io_kwargs)
+        call = self._renderer.render_chat_async([messages], params, tokenising, skip_mm_cache=True)
+        _, (prompt,) = asyncio.run_coroutine_threadsafe(call, self._loop).result()
+        return prompt
+
     def _render(
-        self, request: Any, constraint: Constraint | None, template: str | None
+        self, chat: Conversation, request: Any, constraint: Constraint | None
     ) -> RenderedChat:
-        tokenizer = self._renderer.tokenizer
+        tokenizer, template = self._renderer.tokenizer, chat.template or self._template
         if mistral := is_mistral_tokenizer(tokenizer):
             from vllm.tokenizers import mistral as rules
 
@@ -155,9 +170,14 @@ class ChatRenderer:
         unlimited = type(request.build_tok_params(self._model_config))(
             max_total_tokens=None, add_special_tokens=request.add_special_tokens
         )
-        with self._lock:
-            _, (prompt,) = self._renderer.render_chat([request.messages], params, unlimited)
+        if chat.media:
+            messages = media.with_media(request.messages, chat, mistral)
+            prompt = self._render_media(messages, params, unlimited)
+        else:
+            with self._lock:
+                _, (prompt,) = self._renderer.render_chat([request.messages], params, unlimited)
         rendered = RenderedChat(list(prompt["prompt_token_ids"]), constraint)
+        rendered.media = prompt if chat.media else None
         always = getattr(self._parser_class, "always_adjust_request", False) is True
         if self._parser_class and (tools or always or self._parser_class.reasoning_parser_cls):
             self._add_parser(rendered, request, params.chat_template_kwargs)

@@ -95,6 +95,19 @@ def reason(error: Exception) -> str:
     return str(error).partition(" (parameter=")[0]
 
 
+def pair_arguments(type_ids: list[int]) -> dict[str, Any]:
+    """Tell a cross-encoder where a pair's second text begins. The form changed in 0.33."""
+    from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
+
+    return {"compressed_token_type_ids": compress_token_type_ids(type_ids)}
+
+
+def media_limits(renderer: Any) -> dict[str, int]:
+    """Return the most parts of each kind that the model and the operator allow in a chat."""
+    processor = getattr(renderer, "mm_processor", None)
+    return dict(processor.info.allowed_mm_limits) if processor else {}
+
+
 def redirect_collector(collector: Any, put: Callable[[Any], None]) -> None:
     """A monkeypatch: vLLM calls `put` with each output, where it would queue it and wake a task."""
     collector.put = put

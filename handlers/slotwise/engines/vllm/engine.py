@@ -6,7 +6,9 @@ import functools
 import os
 from typing import Any
 
+import numpy as np
 import vllm
+from transformers import AutoTokenizer
 from vllm import envs
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine import exceptions
@@ -15,10 +17,11 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from slotwise.common.errors import EngineDeadError, LoadError, RequestError, describe
 from slotwise.common.logs import log
 from slotwise.engines.base import accepted, end_tokens, to_torch
-from slotwise.engines.vllm import arguments, chat, compat, lora, parallel, sampling
+from slotwise.engines.sentence_files import pooling_info, read_sentence_files
+from slotwise.engines.vllm import arguments, chat, compat, lora, parallel, pooling, sampling
 from slotwise.engines.vllm.outputs import Reader
 from slotwise.protocol.engine import Adapter, EngineInfo, Sequence, Sink
-from slotwise.settings.model import Settings
+from slotwise.settings.model import POOLING_TASKS, Settings
 
 _DEAD = "vLLM's engine process has died"
 _MOST_LOGPROBS = 1024  # where vLLM is told to allow any number
@@ -31,8 +34,9 @@ class VllmEngine:
         config, tokenizer = llm.model_config, llm.renderer.tokenizer
         if tokenizer is None:
             raise LoadError("option.skip_tokenizer_init is refused: replies are made of text")
-        if config.runner_type != "generate":
-            raise LoadError("this model does not generate text, and embeddings are not supported")
+        if config.runner_type != "generate" and not settings.pools:
+            raise LoadError(f"this model does not generate text; set {POOLING_TASKS}")
+        self._pooling_task = pooling.task_of(settings)
         own = config.try_get_generation_config()
         defaults = dict(config.get_diff_sampling_param())
         defaults.update(
@@ -60,11 +64,23 @@ class VllmEngine:
             spell_bad_words=sampling.BadWordSpeller(tokenizer),
             vet_adapter=functools.partial(lora.check_config, llm),
             render_chat=chat.ChatRenderer(settings, llm.renderer, config),
+            media=compat.media_limits(llm.renderer),
             response_object=chat.response_object,
         )
+        if settings.pools:
+            files = read_sentence_files(settings)
+            self.info.pooling = pooling_info(settings, files, config.hf_config)
+            # A copy of its own, because admission sets the side from which it truncates.
+            self.info.tokenizer = AutoTokenizer.from_pretrained(
+                config.tokenizer,
+                revision=config.tokenizer_revision,
+                trust_remote_code=settings.trust_remote_code,
+            )
 
     async def _prompt(self, sequence: Sequence) -> Any:
         prompt: dict[str, Any] = {"cache_salt": sequence.cache_salt} if sequence.cache_salt else {}
+        if sequence.media:  # with the ids alone, the model would see placeholders and no picture
+            return {**sequence.media, **prompt}
         if sequence.embeds:
             dtype = self.llm.model_config.dtype
             prompt["prompt_embeds"] = await asyncio.to_thread(to_torch, sequence.embeds, dtype)
@@ -93,25 +109,49 @@ class VllmEngine:
             return RequestError(message, param=param)
         return RequestError(f"vLLM failed: {describe(error)}", getattr(error, "http_status", 500))
 
+    async def _add(self, sequence: Sequence, params: Any) -> Any:
+        """Submit a sequence, and return the collector of its outputs."""
+        add = self.llm.add_request
+        return await add(
+            sequence.key,
+            await self._prompt(sequence),
+            params,
+            lora_request=lora.lora_request(sequence.adapter) if sequence.adapter else None,
+            priority=sampling.queue_priority(sequence) if self._by_priority else 0,
+            trace_headers=sequence.trace_headers,
+            **(sequence.hints and accepted(add, **sequence.hints)),
+        )
+
+    async def _abort(self, sequence: Sequence) -> None:
+        with contextlib.suppress(Exception):  # a dead engine cannot be told to abort
+            await self.llm.abort(sequence.key)
+
     async def generate(self, sequence: Sequence, sink: Sink) -> None:
-        reader, add = Reader(sequence, sink, self.info.eos_ids), self.llm.add_request
+        reader = Reader(sequence, sink, self.info.eos_ids)
         try:
-            collector = await add(
-                sequence.key,
-                await self._prompt(sequence),
-                sampling.sampling_params(sequence, self._avoids_cache(sequence)),
-                lora_request=lora.lora_request(sequence.adapter) if sequence.adapter else None,
-                priority=sampling.queue_priority(sequence) if self._by_priority else 0,
-                trace_headers=sequence.trace_headers,
-                **(sequence.hints and accepted(add, **sequence.hints)),
-            )
-            await reader.read(collector)
+            params = sampling.sampling_params(sequence, self._avoids_cache(sequence))
+            await reader.read(await self._add(sequence, params))
         except Exception as error:
             raise self._failure(error, sequence, reader.begun) from None
         finally:
             if not reader.finished:
-                with contextlib.suppress(Exception):  # a dead engine cannot be told to abort
-                    await self.llm.abort(sequence.key)
+                await self._abort(sequence)
+
+    async def pool(self, sequence: Sequence) -> np.ndarray:
+        collector, output = None, None
+        try:
+            params = pooling.pooling_params(sequence, self._pooling_task)
+            collector = await self._add(sequence, params)
+            while not (output := await collector.get()).finished:
+                pass
+            if getattr(output, "error", None) or not output.outputs.data.numel():
+                raise RequestError("vLLM ended the request without a result", 500)
+            return np.asarray(output.outputs.data.float().numpy()).reshape(-1)
+        except Exception as error:
+            raise self._failure(error, sequence, collector is not None) from None
+        finally:
+            if not (output and output.finished):
+                await self._abort(sequence)
 
     async def load_adapter(self, adapter: Adapter) -> None:
         try:
@@ -157,6 +197,8 @@ async def load(settings: Settings) -> VllmEngine:
         raise LoadError(f"vLLM did not start: {describe(error)}") from error
     try:
         envs.enable_envs_cache()  # as its own processes do; else it reads a variable every token
+        if settings.pools:
+            await pooling.check_task(settings, llm)
         refusal = await lora.guard_head(llm) if settings.enable_lora else None
         log.info(
             "vLLM %s: model runner %s; adapters are checked against the %s; prompt logprobs are %s",

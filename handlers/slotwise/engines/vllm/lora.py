@@ -40,7 +40,7 @@ def _wants_embedding_layers(settings: Settings) -> bool:
         return True
     if _EMBEDDING_OPTION in settings.engine_args:
         return settings.engine_flag(_EMBEDDING_OPTION)
-    for folder in find_adapters(settings.model_dir):
+    for folder in filter(None, [settings.peft_folder, *find_adapters(settings.model_dir)]):
         with contextlib.suppress(BadAdapterError, OSError):  # registration gives the reason
             if any(is_head(layer) or is_embedding(layer) for layer in lora_layers(folder)):
                 return True

@@ -41,7 +41,7 @@ def _router(service: Service) -> Router:
                 "parent": None if name in bases else bases[0],
                 "max_model_len": service.engine.info.context_length,
             }
-            for name in (*bases, *adapters)
+            for name in dict.fromkeys((*bases, *adapters))
         ]
         return JSONResponse({"object": "list", "data": cards})
 
@@ -51,8 +51,11 @@ def _router(service: Service) -> Router:
         text = b"".join(map(prometheus_client.generate_latest, registries))
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    async def embeddings(_: Request) -> Response:
-        raise RequestError("embeddings are not supported: Slotwise serves text generation", 404)
+    async def execution_parameters(_: Request) -> Response:
+        # A batch job allows 100 MB in flight. One body of lines already fills the engine's batch.
+        megabytes = max(min(service.settings.max_request_bytes >> 20, 6), 1)
+        parameters = {"MaxConcurrentTransforms": 2, "BatchStrategy": "MULTI_RECORD"}
+        return JSONResponse({**parameters, "MaxPayloadInMB": megabytes})
 
     async def unknown(scope: Scope, receive: Receive, send: Send) -> None:
         raise RequestError(f"there is no route {show(scope['path'])}; try POST /invocations", 404)
@@ -66,7 +69,7 @@ def _router(service: Service) -> Router:
             *(invoking(path, path) for path in service.dialects.routes),
             *(Route(path, ping, methods=["GET", "POST"]) for path in _HEALTH),
             Route("/v1/models", models),
-            Route("/v1/embeddings", embeddings, methods=["POST"]),
+            Route("/execution-parameters", execution_parameters),
             Route("/metrics", metrics),
             *AdapterRoutes(service).routes(),
         ],

@@ -1,0 +1,1 @@
+"""The schemas for embeddings, classification and reranking."""

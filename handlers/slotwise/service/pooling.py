@@ -1,0 +1,66 @@
+"""One sequence of a PoolJob while the engine runs it. Its vector is finished here."""
+
+import time
+
+import numpy as np
+
+from slotwise.common.checks import wrong
+from slotwise.common.errors import RequestError
+from slotwise.protocol.engine import Engine, Sequence
+from slotwise.protocol.events import Finished, FinishReason, Output, PromptFacts
+from slotwise.protocol.jobs import PoolJob
+from slotwise.service.generation import Emit
+from slotwise.service.tenants import Tenant
+from slotwise.service.watchdog import Progress
+from slotwise.text.vocabulary import Vocabulary
+
+
+def _activated(vector: np.ndarray, activation: str) -> np.ndarray:
+    if activation == "normalize":
+        return vector / max(float(np.linalg.norm(vector)), 1e-12)
+    if activation == "sigmoid":
+        return np.asarray(np.exp(-np.logaddexp(0, -vector)))
+    return np.asarray(np.exp(vector - np.logaddexp.reduce(vector)))
+
+
+class Pooling:
+    __slots__ = (
+        "_activates",
+        "_dimensions",
+        "first_token_at",
+        "output",
+        "scheduled_at",
+        "sequence",
+    )
+
+    def __init__(
+        self, index: int, sequence: Sequence, job: PoolJob, vocabulary: Vocabulary
+    ) -> None:
+        self.sequence, self._dimensions, self._activates = sequence, job.dimensions, job.activates
+        prompt = PromptFacts(index, sequence.token_ids, sequence.prompt_length)
+        self.output = Output(index, prompt, vocabulary)
+        self.scheduled_at = self.first_token_at = 0.0
+
+    async def run(
+        self, engine: Engine, progress: Progress, tenant: Tenant, emit: Emit | None
+    ) -> None:
+        """Cancelling this aborts the sequence."""
+        self.scheduled_at = time.monotonic()
+        progress.running += 1
+        try:
+            vector = await engine.pool(self.sequence)
+        finally:
+            progress.running -= 1
+        progress.steps += 1
+        self.first_token_at = time.monotonic()
+        if not np.isfinite(vector).all():
+            raise RequestError("the model's output for this request is not finite", 500)
+        if self._dimensions:
+            if self._dimensions > len(vector):
+                raise wrong("dimensions", f"at most the model's {len(vector)}", self._dimensions)
+            vector = vector[: self._dimensions]
+        pooling = engine.info.pooling
+        assert pooling
+        if pooling.activates if self._activates is None else self._activates:
+            vector = _activated(vector, pooling.activation)
+        self.output.vector, self.output.finished = vector, Finished(FinishReason.POOLED)

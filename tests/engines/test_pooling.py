@@ -1,0 +1,147 @@
+"""Pooling on tiny random models, beside sentence-transformers, transformers and peft."""
+
+import asyncio
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from slotwise.common.errors import LoadError
+from tests.support import models
+from tests.support.deployments import ENGINES, deploy
+
+pytestmark = pytest.mark.slow
+TEXTS = ["One", "A MUCH longer text than that", "two words", "twenty-nine bytes of this text"]
+
+
+def near(got, expected):
+    np.testing.assert_allclose(got, expected, atol=1e-3, rtol=0)
+
+
+def bert(folder, auto=transformers.AutoModel, **changes):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    config = transformers.BertConfig(
+        vocab_size=264, num_attention_heads=2, initializer_range=0.2, **sizes, **changes
+    )
+    torch.manual_seed(1)
+    auto.from_config(config).save_pretrained(folder)
+    tokenizer = models.byte_tokenizer()
+    tokenizer.pad_token, tokenizer.chat_template = "<end>", None
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def sentence_model(base, folder, mode, dense=False, lower_case=False):
+    """Write the files in the form that most models on the hub have."""
+    from safetensors.torch import save_file
+    from sentence_transformers import SentenceTransformer
+
+    def write(name, value):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(value))
+
+    base(folder)
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    flags = {"pooling_mode_mean_tokens": False, **{f"pooling_mode_{m}": True for m in mode.split()}}
+    write("1_Pooling/config.json", {"word_embedding_dimension": 32, **flags})
+    write("sentence_bert_config.json", {"max_seq_length": 40, "do_lower_case": lower_case})
+    if dense:
+        kinds.update({"2_Dense": "Dense", "3_Normalize": "Normalize"})
+        tanh = "torch.nn.modules.activation.Tanh"
+        write(
+            "2_Dense/config.json",
+            {"in_features": 32, "out_features": 8, "activation_function": tanh},
+        )
+        weights = {"linear.weight": torch.randn(8, 32) / 6, "linear.bias": torch.randn(8)}
+        save_file(weights, folder / "2_Dense" / "model.safetensors")
+    modules = [
+        {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for at, (path, kind) in enumerate(kinds.items())
+    ]
+    write("modules.json", modules)
+    return SentenceTransformer(str(folder), device="cpu")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"mode": "cls_token", "lower_case": True},
+        {"mode": "mean_tokens", "dense": True},
+        {"mode": "max_tokens cls_token lasttoken"},
+        {"mode": "weightedmean_tokens mean_sqrt_len_tokens"},
+    ],
+    ids=lambda files: files["mode"],
+)
+async def test_embeddings_follow_the_models_files(tmp_path, files):
+    texts = [*TEXTS, "x" * 50]
+    expected = sentence_model(bert, tmp_path / "base", **files).encode(texts)
+    async with deploy(tmp_path / "model", "torch", tmp_path / "base", {}, task="embed") as local:
+        near((await local.ask({"inputs": texts, "truncate": True})).json, expected)
+        assert "the limit is 40 tokens" in (await local.ask({"inputs": texts})).error
+
+
+async def test_classification_equals_the_pipelines(tmp_path):
+    auto, labels = transformers.AutoModelForSequenceClassification, dict(enumerate("abc"))
+    base = bert(tmp_path / "base", auto, id2label=labels)
+    expected = transformers.pipeline("text-classification", str(base), top_k=None)(TEXTS)
+    async with deploy(tmp_path / "model", "torch", base, {}, task="classify") as local:
+        lmi = await local.ask({"inputs": TEXTS})
+        routed = await local.ask({"input": TEXTS}, route="/classify")
+    for got, item, wanted in zip(lmi.json, routed.json["data"], expected, strict=True):
+        assert [each["label"] for each in got] == [each["label"] for each in wanted]
+        near([each["score"] for each in got], [each["score"] for each in wanted])
+        assert item["label"] == wanted[0]["label"]
+        near(max(item["probs"]), wanted[0]["score"])
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        ("classify", "no weights for classifier"),
+        ("rerank", "a cross-encoder with one label"),
+        ("text-generation", "set option.task=text-embedding"),
+    ],
+)
+async def test_a_model_that_does_not_fit_the_task_stops_the_load(tmp_path, task, message):
+    with pytest.raises(LoadError, match=message):
+        async with deploy(tmp_path / "model", "torch", bert(tmp_path / "base"), {}, task=task):
+            pass
+
+
+@torch.no_grad()
+def last_state(base, text, adapter):
+    model = models.load(base, adapter)
+    output = model(torch.tensor([models.ids_of(text)]), output_hidden_states=True)
+    return torch.nn.functional.normalize(output.hidden_states[-1][0, -1], dim=0).numpy()
+
+
+BAD = [
+    ({"input": [[9999]]}, 400, "each token id in input"),
+    ({"input": []}, 400, "input has 0 items"),
+    ({"input": ["a"] * 2049}, 400, "1 to 2048"),
+    ({"input": ["a", 1.5]}, 400, "input[1] must be"),
+    ({"input": "a", "dimensions": 9999}, 400, "at most the model's 128"),
+    ({"input": "a", "temperature": 1}, 400, 'unknown parameter "temperature"'),
+    ({"input": "a", "stream": True}, 400, "stream is refused"),
+    ({"input": "a", "truncate": 1}, 400, "truncate must be above"),
+    ({"input": "a", "model": "nobody"}, 404, "nobody"),
+    ({"input": "a" * 99_000}, 400, "prompt is too long"),
+    ({"messages": [{"role": "user", "content": "a"}]}, 400, "option.task=text-generation"),
+    ({"query": "a", "documents": ["b"]}, 400, "option.task=rerank"),
+]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+async def test_adapters_share_a_batch_with_bad_requests_among_them(tiny, tmp_path, engine):
+    names, adapters = ["a", "", "b", "a"], {"a": tiny.a, "b": tiny.b}
+    async with deploy(tmp_path, engine, tiny.base, adapters, task="feature-extraction") as local:
+        good = [{"inputs": TEXTS, "adapters": names}, {"inputs": TEXTS, "model": "b"}]
+        mixed, of_b, *bad = await asyncio.gather(*map(local.ask, [*good, *(b[0] for b in BAD)]))
+        assert local.metric("slotwise_prompt_tokens_total", adapter="b") == len("".join(TEXTS)) + 4
+    pairs = zip(TEXTS, names, strict=True)
+    near(mixed.json, [last_state(tiny.base, text, adapters.get(name)) for text, name in pairs])
+    near(of_b.json, [last_state(tiny.base, text, tiny.b) for text in TEXTS])
+    for answer, (_, status, message) in zip(bad, BAD, strict=True):
+        assert answer.status == status and message in answer.error
