@@ -17,7 +17,7 @@ from slotwise.text.vocabulary import Vocabulary
 
 def _activated(vector: np.ndarray, activation: str) -> np.ndarray:
     if activation == "normalize":
-        return vector / max(float(np.linalg.norm(vector)), 1e-12)
+        return np.asarray(vector / max(float(np.linalg.norm(vector)), 1e-12))
     if activation == "sigmoid":
         return np.asarray(np.exp(-np.logaddexp(0, -vector)))
     return np.asarray(np.exp(vector - np.logaddexp.reduce(vector)))

@@ -11,7 +11,7 @@ from slotwise.engines.vllm import compat
 from slotwise.protocol.engine import Sequence
 from slotwise.settings.model import Settings
 
-_MODES: dict[str, str] = ([], ["cls"], ["mean"], ["lasttoken"])
+_MODES: tuple[list[str], ...] = ([], ["cls"], ["mean"], ["lasttoken"])
 
 
 def task_of(settings: Settings) -> str:
