@@ -56,6 +56,7 @@ async def start(settings: Settings, files: Copies, is_restarted: bool = False) -
     functions = discover(settings.model_dir, None if named in OUTPUT_FORMATS else named)
     check_roles(functions, settings)
     settings.read_chat_template()
+    settings.read_response_template()
 
     model = masked("model_id", settings.model)
     log.info("loading %s on the %s engine, in %s mode", model, settings.engine, settings.mode)

@@ -79,7 +79,7 @@ REFUSED = [
     ({"inputs": "hi", "parameters": [1]}, "parameters must be an object"),
     ({"requestType": "OPEN"}, "NEW_SESSION or CLOSE"),
     (["hi"], "must be a JSON object"),
-    ({"messages": HI, "tools": [{"type": "function"}]}, "tools need the vllm engine"),
+    ({"messages": HI, "tools": [{"type": "function"}]}, "tools[0].function must be an object"),
     ({"messages": HI, "chat_template": "{{ 1 }}"}, "chat_template is refused"),
     (
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},

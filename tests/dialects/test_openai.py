@@ -1,5 +1,7 @@
 """OpenAI's schemas, read back through the OpenAI SDK's own models."""
 
+import dataclasses
+
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -126,3 +128,15 @@ def test_templates_get_one_start_token_and_their_variables():
     tokenizer.chat_template = None
     with pytest.raises(RequestError, match="no chat template"):
         render(chat, None)
+
+
+async def test_best_of_is_refused_where_a_score_is_missing(local):
+    async with local("async") as service:
+        generate = service.engine.generate
+
+        def without_scores(sequence, sink):
+            return generate(sequence, lambda step: sink(dataclasses.replace(step, logprobs=None)))
+
+        service.engine.generate = without_scores
+        answer = await service.ask({"prompt": "ab", "best_of": 2})
+    assert answer.status == 400 and "best_of is refused" in answer.error

@@ -109,12 +109,13 @@ def test_a_release_newer_than_any_tried_is_named_at_load(monkeypatch):
         assert len(warnings) == newer
 
 
-def test_mistrals_own_tokenizer_renders_its_chats(tiny, tmp_path):
+async def test_mistrals_own_tokenizer_renders_its_chats(tiny, tmp_path):
     import mistral_common
     from mistral_common.protocol.instruct.request import ChatCompletionRequest
     from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
     from slotwise.text.detokenizer import Detokenizer
+    from slotwise.text.template_probe import TemplateProbe
     from slotwise.text.vocabulary import Vocabulary
 
     model = tmp_path / "model"
@@ -132,17 +133,21 @@ def test_mistrals_own_tokenizer_renders_its_chats(tiny, tmp_path):
         == expected
     )
     vocabulary, text = Vocabulary(tokenizer), " Grüße 日本語 🙂!"
+    call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    turns = [Message("user", "Hi"), Message("assistant", None, {"tool_calls": [call]})]
+    chat = Conversation(
+        [*turns, Message("tool", "Sun", {"tool_call_id": "123456789"})], tools=[TOOL]
+    )
+    assert TemplateProbe(render, vocabulary, "").printable(chat) is chat
     stream = Detokenizer(vocabulary, True)
     assert "".join(map(stream.step, vocabulary.encode(text))) == text
 
 
-def test_chats_that_cannot_be_rendered_are_refused_by_name(tiny, tmp_path):
+async def test_chats_that_cannot_be_rendered_are_refused_by_name(tiny, tmp_path):
     bare = shutil.copytree(tiny.base, tmp_path / "bare", ignore=shutil.ignore_patterns("*.jinja"))
     render, _ = chat_renderer(tmp_path, bare)
     with pytest.raises(RequestError, match="no chat template"):
         render(Conversation([Message("user", "Hello")]), None)
-    with pytest.raises(RequestError, match=r"option\.tool_call_parser"):
-        render(Conversation([Message("user", "Hello")], tools=[TOOL]), None)
     render._model_config = types.SimpleNamespace(
         hf_config=types.SimpleNamespace(model_type="gpt_oss")
     )

@@ -1,6 +1,8 @@
+import json
+
 import pytest
 
-from tests.support import djl, forcing, trtllm
+from tests.support import agents, djl, forcing, trtllm
 from tests.support.client import together
 from tests.support.servers import VLLM_ON_CPU, Server, write_model_dir
 
@@ -30,6 +32,7 @@ def new_server(tiny, folder, host, mode, engine, env=None, **changes):
         options.update(llm_engine="torch", entryPoint=module)
     elif engine == "torch":
         options.update(model_py=forcing.MODEL_PY, max_num_batched_tokens=64)
+        options.update(response_template=json.dumps(agents.CALLS_TEMPLATE))
     elif engine == "trtllm":
         options.update(trtllm.OPTIONS)
         env.update(trtllm.VARIABLES)

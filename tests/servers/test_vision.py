@@ -39,6 +39,7 @@ def smolvlm(tmp_path_factory):
 def test_answers_equal_generates(smolvlm, tmp_path, where):
     host, mode, engine = where
     options = {**OPTIONS[engine], "model_id": smolvlm.base, "adapters": {"a": smolvlm.adapter}}
+    options["max_model_len"] = 512
     if engine == "vllm":
         options.update(max_num_batched_tokens=256, skip_mm_profiling="true")
     with Server(write_model_dir(tmp_path, mode, **options), host) as server:

@@ -12,7 +12,7 @@ ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
 
 
 def parse_lines(lines):
-    texts = [line.removeprefix("data: ") for line in lines if line]
+    texts = [line.removeprefix("data: ") for line in lines if line and line[:7] != "event: "]
     return [json.loads(text) for text in texts if text != "[DONE]"]
 
 

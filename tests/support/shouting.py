@@ -18,7 +18,7 @@ class ShoutDialect(Dialect):
 
     routes = ("/shout",)
 
-    def claims(self, body):
+    def claims(self, body, headers):
         return "say" in body
 
     def parse(self, request):

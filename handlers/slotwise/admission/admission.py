@@ -28,7 +28,9 @@ from slotwise.protocol.engine import (
     Sampling,
     Sequence,
 )
+from slotwise.protocol.events import Output, PromptFacts
 from slotwise.protocol.jobs import (
+    Constraint,
     Conversation,
     Embeds,
     Envelope,
@@ -36,6 +38,7 @@ from slotwise.protocol.jobs import (
     Prompt,
     Text,
     TextRules,
+    TokenizeJob,
 )
 from slotwise.settings.model import Settings
 from slotwise.text.parsing import ParserDriver
@@ -95,6 +98,9 @@ class Admission:
         for index, given in enumerate(job.prompts):
             adapter = adapters[index % len(adapters)]
             prompt = self._prompts.prepare(job, given, adapter)
+            constraint = prompt.chat.constraint if prompt.chat else job.constraint
+            if constraint and constraint is not job.constraint:
+                sampling = self._with_tool_constraint(job, constraint, sampling)
             if prompt.length == 1 and (reason := self._info.limits.one_token_prompts):
                 raise RequestError(f"prompt has only one token: {reason}", param="prompt")
             max_tokens = self._max_tokens(job, prompt.length, sampling.min_tokens)
@@ -110,7 +116,7 @@ class Admission:
                     logprobs=job.logprobs,
                     prompt_logprobs=job.prompt_logprobs,
                     embeds=prompt.embeds,
-                    constraint=prompt.chat.constraint if prompt.chat else job.constraint,
+                    constraint=constraint,
                     adapter=adapter,
                     priority=priority,
                     cache_salt=cache_salt or None,
@@ -124,6 +130,10 @@ class Admission:
                 admitted.append(Admitted(sequence, index, prompt.text, rules, parser, most_tokens))
         _check_prompt_logprobs(job, admitted)
         return admitted
+
+    def tokenize(self, job: TokenizeJob, adapter: Adapter | None) -> Output:
+        ids = self._prompts.tokenize(job, job.prompts[0], adapter).token_ids
+        return Output(0, PromptFacts(0, ids, len(ids)), self.vocabulary)
 
     def _check_counts(self, job: GenerateJob) -> None:
         prompts, each = len(job.prompts), job.sequences_per_prompt
@@ -162,6 +172,16 @@ class Admission:
                     f"prompt_logprobs is refused for the adapter {show(adapter.name)}: {reason}",
                     param="prompt_logprobs",
                 )
+
+    def _with_tool_constraint(
+        self, job: GenerateJob, constraint: Constraint, sampling: Sampling
+    ) -> Sampling:
+        """Apply to a constraint that comes from the tools what applies to the caller's own."""
+        self._options.require("structured_outputs", constraint.source)
+        _check_repeated_work(dataclasses.replace(job, constraint=constraint), {})
+        if constraint.kind == "structural_tag":
+            return sampling
+        return dataclasses.replace(sampling, ignore_eos=False)
 
     def _sampling(self, options: Json) -> Sampling:
         names = ("temperature", "seed", *SHARED_OPTIONS)
@@ -203,7 +223,7 @@ def _text_rules(job: GenerateJob, prompt: PreparedPrompt) -> TextRules:
 def _parser(given: Prompt, prompt: PreparedPrompt) -> ParserDriver | None:
     if not (isinstance(given, Conversation) and prompt.chat and prompt.chat.new_parser):
         return None
-    return ParserDriver(prompt.chat.new_parser(), None if given.parallel_tool_calls else 1)
+    return ParserDriver(given, prompt.chat)
 
 
 def _most_tokens(job: GenerateJob) -> int:

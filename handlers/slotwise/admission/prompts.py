@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 import orjson
 
+from slotwise.admission.chats import ChatPreparer
 from slotwise.admission.pictures import decode_pictures
 from slotwise.common import limits
 from slotwise.common.checks import wrong
 from slotwise.common.errors import ErrorKind, RequestError, show
 from slotwise.common.tensors import Tensor
 from slotwise.protocol.engine import Adapter, EngineInfo, RenderedChat
-from slotwise.protocol.jobs import Conversation, Embeds, GenerateJob, Prompt, Text
+from slotwise.protocol.jobs import Conversation, Embeds, GenerateJob, Prompt, Text, Tokens
 from slotwise.settings.model import Settings
-from slotwise.text.templates import TemplateRenderer
 from slotwise.text.vocabulary import Vocabulary
 
 _CHAT_OVERHEAD = 1 << 16  # room for the JSON around the text that a template prints
@@ -54,27 +54,27 @@ class PromptPreparer:
     def __init__(self, info: EngineInfo, settings: Settings, vocabulary: Vocabulary) -> None:
         self._info, self._vocabulary = info, vocabulary
         self._most_pixels = settings.max_media_pixels
-        self._render_chat = info.render_chat or TemplateRenderer(
-            info.tokenizer,
-            vocabulary,
-            settings.read_chat_template(),
-            settings.chat_template_content_format,
-        )
+        self._chats = ChatPreparer(info, settings, vocabulary)
 
     def prepare(self, job: GenerateJob, prompt: Prompt, adapter: Adapter | None) -> PreparedPrompt:
         if isinstance(prompt, Embeds):
             return self._embeds(job, prompt.tensor)
-        if isinstance(prompt, Conversation):
-            prepared = self._chat(job, prompt, adapter)
-        elif isinstance(prompt, Text):
-            prepared = self._text(job, prompt.text)
-        else:
-            check_token_ids(prompt.ids, self._info.vocab_size)
-            prepared = PreparedPrompt(prompt.ids)
+        prepared = self.tokenize(job, prompt, adapter)
+        if isinstance(prompt, Conversation) and prepared.chat:
+            self._chats.add_parser(prompt, prepared.chat)
         if job.truncate_to is not None:
             prepared.token_ids = self._truncated(job, job.truncate_to, prepared.token_ids)
         self._check_tokens(prepared.token_ids)
         return prepared
+
+    def tokenize(self, job: GenerateJob, prompt: Prompt, adapter: Adapter | None) -> PreparedPrompt:
+        if isinstance(prompt, Conversation):
+            return self._chat(job, prompt, adapter)
+        if isinstance(prompt, Text):
+            return self._text(job, prompt.text)
+        assert isinstance(prompt, Tokens)
+        check_token_ids(prompt.ids, self._info.vocab_size)
+        return PreparedPrompt(prompt.ids)
 
     def _check_size(self, characters: int) -> None:
         """Refuse text that cannot fit, without the seconds that tokenising it would take."""
@@ -109,7 +109,7 @@ class PromptPreparer:
                 message = "truncate_to is refused for a chat with media, whose tokens it may cut"
                 raise RequestError(message, param="truncate_to")
             decode_pictures([part for part in media if part.kind == "image"], self._most_pixels)
-        rendered = self._render_chat(chat, job.constraint)
+        rendered = self._chats.render(chat, job.constraint)
         return PreparedPrompt(rendered.token_ids, chat=rendered)
 
     def _embeds(self, job: GenerateJob, tensor: Tensor) -> PreparedPrompt:

@@ -18,7 +18,16 @@ _DJL_SIGNALS = {"[METRICS]": "[metrics]", "Python engine started.": "Python engi
 
 def label(text: str) -> str:
     """Percent-encode a caller's word so that it cannot end a header, a line or an attribute."""
-    return quote(text, safe=":/@+", errors="replace")[: limits.ID_LENGTH]
+    encoded = quote(text[: limits.ID_LENGTH], safe=":/@+", errors="replace")
+    if len(encoded) <= limits.ID_LENGTH:
+        return encoded
+    # Cut before an escape that would not fit, and before the other bytes of its character.
+    end = limits.ID_LENGTH
+    if "%" in encoded[end - 2 : end]:
+        end = encoded.rindex("%", 0, end)
+    while encoded[end : end + 2] in ("%8", "%9", "%A", "%B"):
+        end -= 3
+    return encoded[:end]
 
 
 class _Formatter(logging.Formatter):

@@ -40,8 +40,8 @@ class Dialect(ABC):
         self.settings, self.info = settings, info
 
     @abstractmethod
-    def claims(self, body: Json) -> bool:
-        """Say whether a body is in this schema. Under DJL there is no route to tell by."""
+    def claims(self, body: Json, headers: dict[str, str]) -> bool:
+        """Say whether a request is in this schema. Under DJL there is no route to tell by."""
 
     @abstractmethod
     def parse(self, request: WireRequest) -> Parsed: ...

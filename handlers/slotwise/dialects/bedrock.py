@@ -52,7 +52,7 @@ class BedrockRenderer:
 
 
 class BedrockDialect(Dialect):
-    def claims(self, body: Json) -> bool:
+    def claims(self, body: Json, headers: dict[str, str]) -> bool:
         return self.settings.bedrock_compat and body.get("prompt") is not None
 
     def parse(self, request: WireRequest) -> Parsed:

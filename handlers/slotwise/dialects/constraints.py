@@ -34,7 +34,7 @@ def _constraint(kind: str, value: Any, source: str) -> Constraint | None:
     return Constraint(kind, value, source)
 
 
-def _response_format(name: str, value: Any) -> Constraint | None:
+def read_response_format(name: str, value: Any) -> Constraint | None:
     spec = mapping(name, value)
     kind, inner = spec.get("type"), spec.get("value", spec.get("schema"))
     if kind == "text":
@@ -78,10 +78,12 @@ def _structured_outputs(name: str, value: Any) -> Constraint | None:
     return constraints[0]
 
 
-def read_constraint(fields: Fields) -> Constraint | None:
+def read_constraint(fields: Fields, earlier: Constraint | None) -> Constraint | None:
+    """`earlier` is one that the dialect has read from a field of its own."""
     found = [
-        fields.take("response_format", _response_format),
-        fields.take("grammar", _response_format),
+        earlier,
+        fields.take("response_format", read_response_format),
+        fields.take("grammar", read_response_format),
         fields.take("structured_outputs", _structured_outputs),
         fields.take("guided_decoding", _structured_outputs),
     ]
@@ -91,6 +93,9 @@ def read_constraint(fields: Fields) -> Constraint | None:
     pattern = fields.take("guided_whitespace_pattern", string)
     constraints: list[Constraint] = [constraint for constraint in found if constraint]
     if not constraints:
+        if pattern:
+            name = "guided_whitespace_pattern"
+            raise RequestError(f"{name} needs a constraint, such as guided_json", param=name)
         return None
     first = constraints[0]
     for other in constraints[1:]:

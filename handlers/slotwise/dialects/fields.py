@@ -1,15 +1,16 @@
 """A request's fields, gathered from the top level and `parameters` under one spelling each."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from slotwise.common.checks import Check, mapping, short_string
+from slotwise.common.checks import Check, anything, mapping, short_string
 from slotwise.common.errors import RequestError, nearest, show
 from slotwise.common.types import Json
 
 ALIASES = {
     "max_new_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
     "request_output_len": "max_tokens",
     "min_new_tokens": "min_tokens",
     "min_length": "min_tokens",
@@ -82,6 +83,12 @@ class Fields:
         for name in names:
             self._asked.append(name)
             self._given.pop(name, None)
+
+    def refuse(self, reasons: Mapping[str, str]) -> None:
+        """Refuse fields that are not supported, unless they are false or empty."""
+        for name, reason in reasons.items():
+            if self.take_unchecked(name, anything):
+                raise RequestError(f"{name} is refused: {reason}", param=name)
 
     def unknown(self, name: str, also_known: Iterable[str]) -> RequestError:
         known = {*self._asked, *also_known}

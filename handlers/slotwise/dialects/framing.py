@@ -54,6 +54,12 @@ class Framing:
     def error(self, data: bytes) -> bytes:
         return self._template % data
 
+    def named(self, name: str, record: bytes) -> bytes:
+        """Give a framed record the name of its event, where the framing has a place for that."""
+        if record and self.kind == "sse":
+            return b"event: %b\n%b" % (name.encode(), record)
+        return record
+
     def whole(self, data: bytes) -> bytes:
         return data + self.ending
 

@@ -8,6 +8,7 @@ from slotwise.common.checks import (
     Check,
     anything,
     boolean,
+    flag_or,
     integer,
     list_of,
     number,
@@ -25,6 +26,7 @@ _POSITIVE = integer(1)
 SIDE = one_of("left", "right")
 _STOPS = list_of(phrase, limits.STOP_STRINGS)
 TIMEOUT = number(0, 1e9, above=True)
+_EARLY_STOPPING = flag_or(one_of("never"))
 _DISAGGREGATION = "disaggregated serving is not supported"
 # Fields of other servers: why each is refused, its check, and the value that has no effect.
 _UNSUPPORTED: dict[str, tuple[str, Check, object]] = {
@@ -38,10 +40,11 @@ _UNSUPPORTED: dict[str, tuple[str, Check, object]] = {
 
 def read_shared_fields(fields: Fields, job: GenerateJob, options: OptionChecker) -> None:
     def take(job_name: str, name: str, check: Check, default: Any = None) -> Any:
-        job.spellings[job_name] = fields.spelling(name)
+        job.spellings.setdefault(job_name, fields.spelling(name))
         return fields.take(name, check, default)
 
-    job.max_tokens = take("max_tokens", "max_tokens", _POSITIVE, job.max_tokens)
+    job.spellings.setdefault("max_tokens", fields.spelling("max_tokens"))
+    job.max_tokens = fields.take("max_tokens", _POSITIVE, job.max_tokens)
     job.max_total_tokens = take("max_total_tokens", "max_length", _POSITIVE)
     job.samples = fields.take("do_sample", boolean)
     job.rules = TextRules(
@@ -50,10 +53,11 @@ def read_shared_fields(fields: Fields, job: GenerateJob, options: OptionChecker)
         fields.take("skip_special_tokens", boolean, True),
     )
     job.add_special_tokens = fields.take("add_special_tokens", boolean, True)
-    job.truncate_to = take("truncate_to", "truncate_prompt_tokens", integer(-1))
+    job.truncate_to = take("truncate_to", "truncate_prompt_tokens", integer(-1), job.truncate_to)
     job.truncate_keeps_start = fields.take("truncation_side", SIDE) == "right"
     job.timeout = fields.take("timeout", TIMEOUT)
-    job.constraint = read_constraint(fields)
+    job.constraint = read_constraint(fields, job.constraint)
+    fields.take("early_stopping", _EARLY_STOPPING)  # it applies only to beams, which are refused
     if information := take("extra_args", "additional_information", read_information):
         job.extra_args, current_request().additional_information = information
     for name in fields.names():

@@ -80,5 +80,8 @@ def best_first(outputs: Iterable[Output], keep: int, rank: bool) -> list[list[Ou
         groups.setdefault(output.prompt.index, []).append(output)
     if rank:
         for group in groups.values():
+            if any(None in output.logprobs for output in group):
+                message = "best_of is refused: the engine did not score every token"
+                raise RequestError(message, param="best_of")
             group.sort(key=lambda output: -output.mean_logprob)
     return [group[:keep] for group in groups.values()]

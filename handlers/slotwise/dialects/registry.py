@@ -8,10 +8,12 @@ import orjson
 
 from slotwise.admission.options import OptionChecker
 from slotwise.common import logs
+from slotwise.common.checks import one_of
 from slotwise.common.context import current_request
 from slotwise.common.errors import RequestError, nearest, show
 from slotwise.common.types import Json
 from slotwise.dialects.adapter_choice import SELECTORS
+from slotwise.dialects.anthropic.dialect import AnthropicDialect, CountTokensDialect
 from slotwise.dialects.base import Dialect, WireRequest
 from slotwise.dialects.bedrock import BedrockDialect
 from slotwise.dialects.errors import djl_error_body, openai_error
@@ -26,18 +28,25 @@ from slotwise.dialects.pooling.openai import ClassifyDialect, EmbeddingsDialect
 from slotwise.dialects.pooling.rerank import RerankDialect
 from slotwise.dialects.pooling.shared import read_pooling_fields
 from slotwise.dialects.reader import Reader
+from slotwise.dialects.responses.dialect import ResponsesDialect
+from slotwise.dialects.tokenize import DetokenizeDialect, TokenizeDialect
 from slotwise.protocol.dialect import Parsed, RawRequest, RequestReader
 from slotwise.protocol.engine import EngineInfo
-from slotwise.protocol.jobs import PoolJob
+from slotwise.protocol.jobs import PoolJob, TokenizeJob
 from slotwise.settings.model import TASKS, Settings
 
 # Without a route, the first that claims a body gets it.
 DIALECTS: list[type[Dialect]] = [
+    AnthropicDialect,
     ChatDialect,
     BedrockDialect,
     CompletionDialect,
     LmiDialect,
     TgiDialect,
+    ResponsesDialect,
+    CountTokensDialect,
+    TokenizeDialect,
+    DetokenizeDialect,
     EmbeddingsDialect,
     ClassifyDialect,
     RerankDialect,
@@ -45,6 +54,7 @@ DIALECTS: list[type[Dialect]] = [
 ]
 
 _PROMPT_FIELDS = ("messages", "prompt", "inputs")
+_LOCAL = one_of("local")
 _NEEDED = {
     "generate": "inputs, messages or prompt",
     "embed": "inputs or input",
@@ -94,7 +104,7 @@ class DialectRegistry:
         if raw.route:
             claimants = [self._by_route[raw.route]]
         else:
-            claimants = [dialect for dialect in self._dialects if dialect.claims(body)]
+            claimants = [one for one in self._dialects if one.claims(body, raw.headers)]
         for dialect in claimants:
             if task in dialect.tasks:
                 return dialect
@@ -121,9 +131,10 @@ class DialectRegistry:
         model = current_request().adapter or self._settings.served_names[0]
         job, renderer = dialect.parse(WireRequest(raw, fields, body_id(body), model, frame))
         fields.drop((*SELECTORS, "model", "request_id"))
+        fields.take("adapter_source", _LOCAL)  # LoRAX's field, for where an adapter is kept
         if isinstance(job, PoolJob):
             read_pooling_fields(fields, job)
-        else:
+        elif not isinstance(job, TokenizeJob):
             read_shared_fields(fields, job, self._options)
         if names := fields.names():
             error = fields.unknown(names[0], self._options.honoured)

@@ -3,7 +3,8 @@
 import importlib
 
 from slotwise.common.errors import LoadError
-from slotwise.protocol.engine import Engine
+from slotwise.common.logs import log
+from slotwise.protocol.engine import Engine, EngineInfo
 from slotwise.settings.engine_keys import PACKAGES, package_folder
 from slotwise.settings.model import Settings
 
@@ -16,4 +17,15 @@ async def load(settings: Settings) -> Engine:
             f"install Slotwise with its [{name}] extra, or change option.llm_engine"
         )
     engine: Engine = await importlib.import_module(f"slotwise.engines.{name}.engine").load(settings)
+    if name != "vllm" and settings.names_a_parser and package_folder("vllm"):
+        _borrow_parsers(settings, engine.info)
     return engine
+
+
+def _borrow_parsers(settings: Settings, info: EngineInfo) -> None:
+    try:
+        from slotwise.engines.vllm.parsers import Parsers
+
+        info.add_parser = Parsers(settings, info.tokenizer).add_for_other_engine
+    except (LoadError, ImportError) as error:  # the engine itself does not need them
+        log.warning("%s", error)

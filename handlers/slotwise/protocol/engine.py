@@ -145,6 +145,8 @@ Sink = Callable[[Step], bool]
 
 
 class ParsedCall(NamedTuple):
+    """A tool call, or its start. Without a name, it is more arguments of the call before it."""
+
     id: str | None
     name: str
     arguments: str
@@ -159,8 +161,8 @@ class ParsedChat(NamedTuple):
 class ChatParser(Protocol):
     """Splits one sequence into reasoning, content and tool calls."""
 
-    def feed(self, text: str, token_ids: list[int]) -> ParsedChat:
-        """Return the reasoning and content that the newest token released. Never a call."""
+    def feed(self, text: str, token_ids: list[int], is_last: bool) -> ParsedChat:
+        """Return what the newest token released."""
 
     def whole(self, text: str, token_ids: list[int]) -> ParsedChat:
         """Read the finished sequence."""
@@ -171,9 +173,14 @@ class RenderedChat:
     token_ids: list[int]
     constraint: Constraint | None = None
     new_parser: Callable[[], ChatParser] | None = None
+    finds_calls: bool = False  # the parser and the constraint already honour the choice of tool
+    is_read_by_token: bool = False  # the parser is fed even if the reply does not stream
     keep_special_tokens: bool = False
     hints: Json = field(default_factory=dict)
     media: Any = None
+
+
+ChatRenderer = Callable[[Conversation, Constraint | None], RenderedChat]
 
 
 @dataclass(frozen=True, slots=True)
@@ -224,7 +231,9 @@ class EngineInfo:
     spell_bad_words: Callable[[list[str]], list[list[int]]] | None = None  # if it has its own rule
     # Raises for a vetted adapter that this engine's version would refuse. It runs on a thread.
     vet_adapter: Callable[[Adapter], object] | None = None
-    render_chat: Callable[[Conversation, Constraint | None], RenderedChat] | None = None
+    render_chat: ChatRenderer | None = None
+    # Gives a chat one of vLLM's parsers, on an engine whose own renderer does not.
+    add_parser: Callable[[Conversation, RenderedChat], None] | None = None
     # The most parts of each kind that a chat may have. `refusals` may say why a kind is missing.
     media: Mapping[str, int] = field(default_factory=dict)
     pooling: PoolingInfo | None = None  # set if it pools, and so does not generate

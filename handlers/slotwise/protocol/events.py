@@ -75,7 +75,9 @@ class TokenText(Protocol):
     def piece(self, token: int) -> str:
         """Return the text of one token by itself."""
 
-    def decode(self, ids: list[int]) -> str: ...
+    def piece_bytes(self, token: int) -> bytes: ...
+
+    def decode(self, ids: list[int], skip_special: bool = True) -> str: ...
 
 
 @dataclass(slots=True)

@@ -82,8 +82,12 @@ class Conversation:
 
     messages: list[Message]
     streams: bool = False
-    tools: list[Json] | None = None
-    tool_choice: Any = None
+    # Whether a tool call is read as its tokens come, also for a reply that does not stream.
+    streams_calls: bool = False
+    tools: list[Json] | None = None  # in the form that chat templates take
+    tool_choice: Literal["auto", "none", "required", "named"] = "auto"
+    named_tool: str | None = None
+    prints_tools: bool = True  # false once a message describes them, in the template's place
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -92,6 +96,14 @@ class Conversation:
     documents: list[Json] | None = None
     template_kwargs: Json = field(default_factory=dict)
     template: str | None = None  # replaces the model's
+
+    @property
+    def may_call(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice in ("required", "named")
 
     @property
     def media(self) -> list[MediaPart]:
@@ -163,6 +175,11 @@ class GenerateJob:
     def media(self) -> list[MediaPart]:
         chats = (prompt for prompt in self.prompts if isinstance(prompt, Conversation))
         return [part for chat in chats for part in chat.media]
+
+
+@dataclass(slots=True)
+class TokenizeJob(GenerateJob):
+    """Asks only for the tokens of its one prompt. Nothing goes to the engine."""
 
 
 @dataclass(frozen=True, slots=True)

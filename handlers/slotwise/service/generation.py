@@ -165,7 +165,7 @@ class Generation:
             return self._fold(token, TextDelta(token.text), finished)
         ids = self.output.ids if token.id == NO_TOKEN else [*self.output.ids, token.id]
         text = "".join(self.output.pieces) + token.text
-        return self._fold(token, *self._parser.finish(text, ids), finished)
+        return self._fold(token, *self._parser.finish(token, text, ids), finished)
 
     def _is_hidden_end(self, token_id: int) -> bool:
         ends = token_id in self._eos_ids or token_id in self.sequence.sampling.stop_token_ids

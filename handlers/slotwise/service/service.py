@@ -13,7 +13,7 @@ from slotwise.common.errors import EngineDeadError, RequestError, describe
 from slotwise.protocol.dialect import Control, Dialects, RawRequest, Renderer, UserCode
 from slotwise.protocol.engine import Adapter, Engine
 from slotwise.protocol.events import Events, Output
-from slotwise.protocol.jobs import Conversation, GenerateJob, Job, PoolJob
+from slotwise.protocol.jobs import Conversation, GenerateJob, Job, PoolJob, TokenizeJob
 from slotwise.service.buffer import ReplyBuffer
 from slotwise.service.controls import Controls
 from slotwise.service.generation import Emit, Generation
@@ -26,7 +26,7 @@ from slotwise.service.pending import Pending
 from slotwise.service.pooling import Pooling
 from slotwise.service.scheduler import Scheduler
 from slotwise.service.watchdog import Watchdog
-from slotwise.service.workers import Workers
+from slotwise.service.workers import Pool, Workers
 from slotwise.settings.model import Settings
 
 _SMALL_BODY = 4096  # bytes; a larger one is read on a thread
@@ -104,6 +104,8 @@ class Service:
             return live.answer(await self._controls.answer(live, control))
         self._identify(live)
         job = await self._intake.read(live)
+        if isinstance(job, TokenizeJob):
+            return await self._tokenize(live, job)
         await self._admit(live, job)
         del job  # its prompts may be large, and the sequences have what they need
         await self._generate(live)
@@ -143,6 +145,19 @@ class Service:
             raise RequestError(self.watchdog.failure.message, 503)
         self._pending.count(live, sequences)
 
+    async def _tokenize(self, live: LiveRequest, job: TokenizeJob) -> bytes:
+        assert live.renderer
+        (adapter,), render = live.adapters_for(1), live.renderer.end
+        live.set_headers(live.renderer.content_type)
+        pool = await self._fetch_media(job)
+        return await pool.run(lambda: render([self._admission.tokenize(job, adapter)]))
+
+    async def _fetch_media(self, job: GenerateJob) -> Pool:
+        """Return the threads on which the job's prompt is then to be prepared."""
+        if media := job.media:
+            await self._media.fetch(media)
+        return self._workers.media if media else self._workers.admission
+
     async def _admit(self, live: LiveRequest, job: Job) -> None:
         if job.timeout and job.timeout < (self.settings.request_timeout or math.inf):
             live.expire_after(job.timeout)
@@ -167,9 +182,8 @@ class Service:
 
         if not isinstance(job.prompts[0], Conversation):
             return await self._workers.admission.run(admit, on_thread=live.is_large)
-        if media := job.media:
-            await self._media.fetch(media)
-        return await (self._workers.media if media else self._workers.admission).run(admit)
+        pool = await self._fetch_media(job)
+        return await pool.run(admit)
 
     async def _admit_pooling(
         self, live: LiveRequest, job: PoolJob, adapters: list[Adapter | None]

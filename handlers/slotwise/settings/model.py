@@ -156,10 +156,16 @@ class Options(BaseModel):
     )
     tool_call_parser: str | None = _about(None, "A name from vLLM's tool parser registry.")
     enable_auto_tool_choice: bool = _about(
-        True, 'Allow `tool_choice: "auto"`. It needs `tool_call_parser`.'
+        True, 'Allow `tool_choice: "auto"`. It needs `tool_call_parser` or a response template.'
     )
     reasoning_parser: str | None = _about(None, "A name from vLLM's reasoning parser registry.")
-    enable_reasoning: bool = _about(True, "`false` turns `reasoning_parser` off.")
+    enable_reasoning: bool = _about(True, "`false` leaves reasoning in the reply's text.")
+    response_template: str | None = _about(
+        None, "A response template of transformers, as JSON or a file. Unset, the tokenizer's."
+    )
+    stream_tool_calls: bool = _about(
+        False, "Chat completions: stream a call's arguments. `false` sends it in the last chunk."
+    )
     lmcache_config_file: str | None = _about(
         None, "vLLM: LMCache's configuration, relative to the model directory."
     )
@@ -223,6 +229,9 @@ class Options(BaseModel):
     admin_key: SecretStr | None = _about(
         None, "Native host: the bearer token for the `/adapters` routes, in place of `api_key`."
     )
+    allowed_origins: Annotated[str | None, AfterValidator(_word_list)] = _about(
+        None, "Native host: origins, comma-separated, whose web pages may call it (CORS)."
+    )
     log_format: Annotated[Literal["text", "json"], _Lower] = _about("text", "The log's format.")
     log_prompts: bool = _about(False, "Add the prompt to each request's log line.")
 
@@ -279,6 +288,10 @@ class Settings(Options):
     def pools(self) -> bool:
         return self.task != "generate"
 
+    @property
+    def names_a_parser(self) -> bool:
+        return bool(self.tool_call_parser or (self.reasoning_parser and self.enable_reasoning))
+
     def engine_flag(self, name: str) -> bool:
         return self.engine_args.get(name, "").lower() == "true"
 
@@ -299,6 +312,18 @@ class Settings(Options):
         except (OSError, UnicodeError):
             raise LoadError(
                 f"option.chat_template={template} is neither a template nor a readable UTF-8 file"
+            ) from None
+
+    def read_response_template(self) -> dict[str, Any] | None:
+        given = self.response_template
+        if not given:
+            return None
+        try:
+            text = given if given.startswith("{") else (self.model_dir / given).read_bytes()
+            return dict(json.loads(text))
+        except (OSError, ValueError, TypeError) as error:
+            raise LoadError(
+                f"option.response_template is neither a JSON object nor a file of one: {error}"
             ) from None
 
 

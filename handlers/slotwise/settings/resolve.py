@@ -195,10 +195,13 @@ def _check_together(resolution: Resolution) -> None:
                     f"set option.rolling_batch={settings.engine}, or see option.stream_format",
                 )
     if settings.engine != "vllm":
-        for name in ("tool_call_parser", "reasoning_parser", *_LMCACHE_KEYS):
+        parsers = () if package_folder("vllm") else ("tool_call_parser", "reasoning_parser")
+        for name in (*parsers, *_LMCACHE_KEYS):
             if name in given:
                 findings.warn(given[name], f"{given[name].key} has no effect without vLLM")
-    elif (auto := given.get("enable_auto_tool_choice")) and not settings.tool_call_parser:
+    elif (auto := given.get("enable_auto_tool_choice")) and not (
+        settings.tool_call_parser or settings.response_template
+    ):
         report = findings.error if settings.enable_auto_tool_choice else findings.warn
         report(auto, f"{auto} needs option.tool_call_parser")
     if settings.lmcache_auto_config and (

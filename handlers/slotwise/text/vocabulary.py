@@ -1,9 +1,15 @@
 """The engine's tokenizer, behind the few calls that Slotwise needs."""
 
 import contextlib
+import re
 from typing import Any
 
 _PROBE = "Unbelievably, it's 42.\n  Zwölf 日本語 tokenizers don't\tagree !"
+# Byte-level tokenizers write each byte as one visible character.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_OTHERS = [byte for byte in range(256) if byte not in _VISIBLE]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE}
+_BYTE_OF.update((chr(256 + at), byte) for at, byte in enumerate(_OTHERS))
 
 
 class Vocabulary:
@@ -66,3 +72,15 @@ class Vocabulary:
         if text is None:
             text = self._pieces[token] = self.after(self.anchor, [token], False)
         return text
+
+    def piece_bytes(self, token: int) -> bytes:
+        """Return a token's own bytes, which may be only part of a character."""
+        text = self.piece(token)
+        if "\ufffd" not in text or self._backend is None:
+            return text.encode()
+        spelling = self._backend.id_to_token(token)
+        if match := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
+            return bytes.fromhex(match[1])
+        if all(char in _BYTE_OF for char in spelling):
+            return bytes(_BYTE_OF[char] for char in spelling)
+        return text.encode()

@@ -138,7 +138,8 @@ def with_formatter(
         nested = body.get("parameters")
         parameters = copy.deepcopy(nested) if isinstance(nested, dict) else {}
         job, renderer = dialects.parse(raw, body, lenient)
-        assert isinstance(job, GenerateJob)
+        if type(job) is not GenerateJob:
+            return job, renderer
         several = job.sequences_per_prompt > 1 and not isinstance(renderer, LmiRenderer)
         if len(job.prompts) > 1 or several:
             raise RequestError(

@@ -30,7 +30,7 @@ class LmiDialect(Dialect):
         self._style = styles.style_of(settings.reply_style, info.generation_config)
         self._alternatives = integer(0, info.max_logprobs)
 
-    def claims(self, body: Json) -> bool:
+    def claims(self, body: Json, headers: dict[str, str]) -> bool:
         return body.get("inputs") is not None or "prompt_embeds" in body
 
     def parse(self, request: WireRequest) -> Parsed:
@@ -83,7 +83,7 @@ class TgiDialect(LmiDialect):
 
     routes = ("/generate", "/generate_stream")
 
-    def claims(self, body: Json) -> bool:
+    def claims(self, body: Json, headers: dict[str, str]) -> bool:
         return False
 
     def parse(self, request: WireRequest) -> Parsed:

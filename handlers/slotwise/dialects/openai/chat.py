@@ -12,11 +12,21 @@ from slotwise.dialects.openai.messages import read_conversation
 from slotwise.dialects.openai.shared import OpenAiDialect, OpenAiRenderer, ReplyOptions, position_of
 from slotwise.dialects.prompts import COUNT
 from slotwise.protocol.dialect import Parsed
-from slotwise.protocol.events import Events, Output, ReasoningDelta, TextDelta, Token, ToolCall
+from slotwise.protocol.events import (
+    Events,
+    Output,
+    ReasoningDelta,
+    TextDelta,
+    Token,
+    ToolArgumentsDelta,
+    ToolCall,
+    ToolCallStart,
+)
 from slotwise.protocol.jobs import GenerateJob, Message, TextPart
 
 # While a tool call is held back, an empty delta this often keeps read timeouts from firing.
 _KEEP_ALIVE_TOKENS = 16
+_UNSUPPORTED = {"moderation": "there is no moderation model"}
 
 
 def _call(call: ToolCall) -> Json:
@@ -25,6 +35,21 @@ def _call(call: ToolCall) -> Json:
         "type": "function",
         "function": {"name": call.name, "arguments": call.arguments},
     }
+
+
+def _call_deltas(output: Output, events: Events) -> list[Json]:
+    """A call that starts in these events comes with as much of its arguments as they have."""
+    deltas: list[Json] = []
+    index = len(output.tool_calls) - sum(type(event) is ToolCallStart for event in events) - 1
+    for event in events:
+        if type(event) is ToolCallStart:
+            index += 1
+            deltas.append({"index": index, **_call(ToolCall(event.id, event.name))})
+        elif type(event) is ToolArgumentsDelta:
+            if not deltas:
+                deltas.append({"index": index, "function": {"arguments": ""}})
+            deltas[-1]["function"]["arguments"] += event.text
+    return deltas
 
 
 class ChatRenderer(OpenAiRenderer):
@@ -51,7 +76,7 @@ class ChatRenderer(OpenAiRenderer):
             return {
                 "token": self._shown(output, token),
                 "logprob": finite(logprob),
-                "bytes": list(output.vocabulary.piece(token).encode()),
+                "bytes": list(output.vocabulary.piece_bytes(token)),
             }
 
         content = []
@@ -68,13 +93,12 @@ class ChatRenderer(OpenAiRenderer):
         delta: Json = {}
         for event in events:
             if type(event) is TextDelta:
-                delta["content"] = event.text
+                delta["content"] = delta.get("content", "") + event.text
         for event in events:
             if type(event) is ReasoningDelta and self._reasoning_key:
-                delta[self._reasoning_key] = event.text
-        if output.finished and output.tool_calls:
-            calls = enumerate(output.tool_calls)
-            delta["tool_calls"] = [{"index": index, **_call(call)} for index, call in calls]
+                delta[self._reasoning_key] = delta.get(self._reasoning_key, "") + event.text
+        if output.tool_calls and (calls := _call_deltas(output, events)):
+            delta["tool_calls"] = calls
         return delta
 
     def record(self, output: Output, events: Events) -> bytes:
@@ -130,7 +154,7 @@ def _text_to_continue(message: Message) -> str:
 class ChatDialect(OpenAiDialect):
     routes = ("/v1/chat/completions",)
 
-    def claims(self, body: Json) -> bool:
+    def claims(self, body: Json, headers: dict[str, str]) -> bool:
         return body.get("messages") is not None
 
     def parse(self, request: WireRequest) -> Parsed:
@@ -138,6 +162,12 @@ class ChatDialect(OpenAiDialect):
         options = self.read_reply_options(request, self.configured_format(for_chats=True))
         chat = read_conversation(fields)
         chat.streams = options.framing.streams
+        chat.streams_calls = self.settings.stream_tool_calls and chat.may_call
+        fields.refuse(_UNSUPPORTED)
+        if "web_search_options" in fields:  # an empty object turns it on
+            message = "web_search_options is refused: hosted tools are not supported"
+            raise RequestError(message, param="web_search_options")
+        fields.take("details", boolean)  # LMI's clients send it in every request
         logprobs = fields.take("logprobs", boolean, False)
         top = fields.take("top_logprobs", integer(0, self.info.max_logprobs), 0)
         if top and not logprobs:
@@ -158,5 +188,5 @@ class ChatDialect(OpenAiDialect):
                 "logprobs": "top_logprobs",
             },
         )
-        names_its_tool = isinstance(chat.tool_choice, dict)
+        names_its_tool = chat.tool_choice == "named"
         return job, ChatRenderer(options, logprobs, echoed, reasoning_key, names_its_tool)

@@ -13,7 +13,7 @@ from slotwise.dialects.openai.shared import OpenAiDialect, OpenAiRenderer, Reply
 from slotwise.dialects.prompts import best_first, read_counts, read_prompts
 from slotwise.protocol.dialect import Parsed
 from slotwise.protocol.engine import TopLogprobs
-from slotwise.protocol.events import Events, Output, Token
+from slotwise.protocol.events import NO_TOKEN, Events, Finished, FinishReason, Output, Token
 from slotwise.protocol.jobs import Defaults, GenerateJob
 
 
@@ -96,10 +96,32 @@ class CompletionRenderer(OpenAiRenderer):
         return {"choices": choices}
 
 
+class _PromptOnly:
+    """Renders an echo as if nothing had been generated."""
+
+    def __init__(self, inner: CompletionRenderer) -> None:
+        self._inner = inner
+        self.content_type = inner.content_type
+        self.streams = self.wants_every_token = inner.streams
+
+    def _bare(self, output: Output) -> Output:
+        finished = Finished(FinishReason.LENGTH)
+        return Output(output.index, output.prompt, output.vocabulary, finished=finished)
+
+    def record(self, output: Output, events: Events) -> bytes:
+        return self._inner.record(self._bare(output), (Token(NO_TOKEN, ""),))
+
+    def end(self, outputs: abc.Sequence[Output]) -> bytes:
+        return self._inner.end(list(map(self._bare, outputs)))
+
+    def error(self, error: RequestError) -> bytes:
+        return self._inner.error(error)
+
+
 class CompletionDialect(OpenAiDialect):
     routes = ("/v1/completions",)
 
-    def claims(self, body: Json) -> bool:
+    def claims(self, body: Json, headers: dict[str, str]) -> bool:
         if body.get("prompt") is not None:
             return True
         return "prompt" in body and "prompt_embeds" in body and body.get("inputs") is None
@@ -128,4 +150,11 @@ class CompletionDialect(OpenAiDialect):
         if echo and logprobs is not None and options.prompt_logprobs is None:
             job.prompt_logprobs = logprobs
             job.spellings["prompt_logprobs"] = "echo"
-        return job, CompletionRenderer(options, echo, logprobs is not None, keep, rank)
+        renderer = CompletionRenderer(options, echo, logprobs is not None, keep, rank)
+        if echo:
+            job.spellings["max_tokens"] = fields.spelling("max_tokens")
+            job.max_tokens = fields.take("max_tokens", integer(0))
+        if job.max_tokens == 0:  # an engine scores a prompt only on its way to a token
+            job.max_tokens = 1
+            return job, _PromptOnly(renderer)
+        return job, renderer

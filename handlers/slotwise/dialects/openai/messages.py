@@ -15,15 +15,16 @@ from pydantic import (
 )
 
 from slotwise.common import limits
-from slotwise.common.checks import anything, boolean, list_of, mapping, short_string, wrong
+from slotwise.common.checks import anything, boolean, mapping, short_string, wrong
 from slotwise.common.errors import RequestError, show
+from slotwise.common.types import Json
+from slotwise.dialects import tools
 from slotwise.dialects.fields import Fields
 from slotwise.protocol.jobs import Conversation, MediaKind, MediaPart, Message, Part, TextPart
 
 # Arguments of the call that applies a template, which a variable of the same name would replace.
 _NOT_VARIABLES = {"chat_template", "tokenize", "messages", "conversation", "tools", "return_dict"}
 _CONTENT = "a string or a list of parts"
-_OBJECTS = list_of(mapping, limits.LIST_OPTION_ITEMS)
 
 
 class _TextPart(BaseModel):
@@ -32,6 +33,10 @@ class _TextPart(BaseModel):
 
 class _RefusalPart(BaseModel):
     text: StrictStr = Field(alias="refusal")
+
+
+class _ThinkingPart(BaseModel):
+    thinking: StrictStr
 
 
 def _address(name: str) -> Any:
@@ -68,6 +73,7 @@ _PART_TAGS = {
     **dict.fromkeys(("text", "input_text", "output_text"), "<text>"),
     **dict.fromkeys(("image_url", "input_image"), "<image>"),
     "refusal": "<refusal>",
+    "thinking": "<thinking>",
     "audio_url": "<audio>",
     "input_audio": "<inline audio>",
     "video_url": "<video>",
@@ -92,6 +98,7 @@ _Part = Annotated[
     Annotated[str, Tag("<string>")]
     | Annotated[_TextPart, Tag("<text>")]
     | Annotated[_RefusalPart, Tag("<refusal>")]
+    | Annotated[_ThinkingPart, Tag("<thinking>")]
     | Annotated[_ImagePart, Tag("<image>")]
     | Annotated[_AudioPart, Tag("<audio>")]
     | Annotated[_InlineAudioPart, Tag("<inline audio>")]
@@ -142,17 +149,38 @@ def _message(where: str, value: Any) -> Message:
     if read.content is None and read.role != "assistant":
         raise wrong(f"{where}.content", _CONTENT, None)
     extra = {key: item for key, item in (read.model_extra or {}).items() if item is not None}
-    if "tool_calls" in extra:
-        extra["tool_calls"] = _OBJECTS(f"{where}.tool_calls", extra["tool_calls"])
+    if calls := tools.OBJECTS(f"{where}.tool_calls", extra.pop("tool_calls", [])):
+        extra["tool_calls"] = list(map(_in_vllms_order, calls))
+    if isinstance(reasoning := extra.get("reasoning", extra.get("reasoning_content")), str):
+        extra.update(tools.replayed_reasoning(reasoning))
     if not isinstance(read.content, list):
-        return Message(read.role, read.content, extra)
-    parts = [_part(f"{where}.content[{index}]", part) for index, part in enumerate(read.content)]
-    return Message(read.role, parts, extra)
+        # OpenAI puts a refusal beside the content, where no template looks.
+        refusal = extra.get("refusal") if isinstance(extra.get("refusal"), str) else None
+        return Message(read.role, read.content or refusal or read.content, extra)
+    parts, thoughts = [], []
+    for index, part in enumerate(read.content):
+        if isinstance(part, _ThinkingPart) and read.role == "assistant":
+            thoughts.append(part.thinking)
+        else:
+            parts.append(_part(f"{where}.content[{index}]", part))
+    return Message(read.role, parts, {**extra, **tools.replayed_reasoning("\n".join(thoughts))})
+
+
+def _in_vllms_order(call: Json) -> Json:
+    """Some templates print a call as JSON, so the order of its keys is a part of the prompt."""
+    function = call.get("function")
+    if not isinstance(function, dict) or not {"id", "type"} <= call.keys():
+        return call
+    arguments: Any = function.get("arguments") or ""
+    replayed = tools.replayed_call(call["id"], function.get("name", ""), arguments)
+    return {**replayed, "type": call["type"]}
 
 
 def _part(where: str, part: Any) -> Part:
     if isinstance(part, str):
         return TextPart(part)
+    if isinstance(part, _ThinkingPart):
+        return TextPart(part.thinking)
     if isinstance(part, _TextPart | _RefusalPart):
         return TextPart(part.text)
     return MediaPart(part.kind, part.url, where)
@@ -162,6 +190,24 @@ def _messages(name: str, value: Any) -> list[Message]:
     if not isinstance(value, list) or not 0 < len(value) <= limits.MESSAGES:
         raise RequestError(f"{name} must be a list of 1 to {limits.MESSAGES} messages", param=name)
     return [_message(f"{name}[{index}]", item) for index, item in enumerate(value)]
+
+
+def _tool(where: str, tool: Json) -> Json:
+    where = f"{where}.function"
+    return tools.function_tool(where, mapping(where, tool.get("function")))
+
+
+_TOOLS = tools.tools_reader("function", _tool)
+
+
+def read_template_variables(fields: Fields) -> Json:
+    variables: Json = fields.take("chat_template_kwargs", mapping, {})
+    if reserved := sorted(variables.keys() & _NOT_VARIABLES):
+        raise RequestError(
+            f"chat_template_kwargs.{reserved[0]} is not the caller's to set",
+            param="chat_template_kwargs",
+        )
+    return variables
 
 
 def read_conversation(fields: Fields) -> Conversation:
@@ -177,31 +223,22 @@ def read_conversation(fields: Fields) -> Conversation:
             raise RequestError(f"{name} is refused in a request; set option.{name}", param=name)
     if fields.take("modalities", anything, ["text"]) != ["text"] or "audio" in fields:
         raise RequestError("modalities and audio are refused: replies are text", param="modalities")
-    variables = fields.take("chat_template_kwargs", mapping, {})
-    if reserved := sorted(variables.keys() & _NOT_VARIABLES):
-        raise RequestError(
-            f"chat_template_kwargs.{reserved[0]} is not the caller's to set",
-            param="chat_template_kwargs",
-        )
+    variables = read_template_variables(fields)
     continues = fields.take("continue_final_message", boolean, False)
     chat = Conversation(
         messages=fields.take("messages", _messages),
-        tools=fields.take("tools", _OBJECTS) or None,
-        tool_choice=fields.take("tool_choice", anything),
+        tools=fields.take("tools", _TOOLS),
         parallel_tool_calls=fields.take("parallel_tool_calls", boolean, True),
         add_generation_prompt=fields.take("add_generation_prompt", boolean, not continues),
         continue_final_message=continues,
         add_special_tokens=fields.take("add_special_tokens", boolean, False),
         reasoning_effort=fields.take("reasoning_effort", short_string),
-        documents=fields.take("documents", _OBJECTS),
+        documents=fields.take("documents", tools.OBJECTS),
         template_kwargs=variables,
     )
     if chat.messages is None:
         raise RequestError("messages is missing", param="messages")
     if continues and chat.add_generation_prompt:
         raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
-    if not chat.tools:
-        if chat.tool_choice not in (None, "none", "auto"):
-            raise RequestError("tool_choice needs tools", param="tool_choice")
-        chat.tool_choice = None
+    tools.read_openai_choice(chat, fields.take("tool_choice", anything, "auto"))
     return chat

@@ -22,7 +22,7 @@ _REASONS = {
     FinishReason.STOP: "stop",
     FinishReason.REPETITION: "repetition",
 }
-_CHANGE_NOTHING = (
+CHANGE_NOTHING = (
     "user",
     "store",
     "metadata",
@@ -30,7 +30,9 @@ _CHANGE_NOTHING = (
     "safety_identifier",
     "prompt_cache_key",
     "prompt_cache_retention",
+    "prompt_cache_options",
     "prediction",
+    "verbosity",
 )
 
 
@@ -54,8 +56,8 @@ class OpenAiDialect(Dialect):
         fields, style = request.fields, self.settings.reply_style
         usual = "sse" if style in ("rolling", "tgi") else "jsonlines"
         framing = self.choose_framing(request, usual, forced, b"\n" if style == "async" else b"")
-        fields.drop(_CHANGE_NOTHING)
-        at_end, always = _read_stream_options(fields)
+        fields.drop(CHANGE_NOTHING)
+        at_end, always = read_stream_options(fields)
         prompt_logprobs = fields.take("prompt_logprobs", integer(0, self.info.max_logprobs))
         if prompt_logprobs is not None and framing.streams:
             raise RequestError("prompt_logprobs cannot be streamed", param="prompt_logprobs")
@@ -71,7 +73,7 @@ class OpenAiDialect(Dialect):
         )
 
 
-def _read_stream_options(fields: Fields) -> tuple[bool, bool]:
+def read_stream_options(fields: Fields) -> tuple[bool, bool]:
     """Return whether to report usage at the end, and whether in every record."""
     given = {k: v for k, v in fields.take("stream_options", mapping, {}).items() if v is not None}
     flags = ("include_usage", "continuous_usage_stats", "include_obfuscation")

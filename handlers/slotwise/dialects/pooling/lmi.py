@@ -26,7 +26,7 @@ def _read_pairs(fields: Fields) -> PoolJob:
 class LmiPoolingDialect(Dialect):
     tasks = ("embed", "classify", "rerank")
 
-    def claims(self, body: Json) -> bool:
+    def claims(self, body: Json, headers: dict[str, str]) -> bool:
         return body.get("inputs") is not None
 
     def parse(self, request: WireRequest) -> Parsed:

@@ -17,7 +17,7 @@ _ENCODING = one_of("float", "base64")
 
 
 class _InputDialect(Dialect):
-    def claims(self, body: Json) -> bool:
+    def claims(self, body: Json, headers: dict[str, str]) -> bool:
         return body.get("input") is not None
 
     def error(self, error: RequestError) -> Json:

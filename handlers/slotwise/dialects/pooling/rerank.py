@@ -24,7 +24,7 @@ class RerankDialect(Dialect):
     routes = ("/v1/rerank", "/v2/rerank", "/rerank")
     tasks = ("rerank",)
 
-    def claims(self, body: Json) -> bool:
+    def claims(self, body: Json, headers: dict[str, str]) -> bool:
         return "query" in body and "documents" in body
 
     def error(self, error: RequestError) -> Json:

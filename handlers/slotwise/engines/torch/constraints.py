@@ -9,10 +9,19 @@ from typing import Any
 import torch
 
 from slotwise.common.errors import RequestError
+from slotwise.common.types import Json
 from slotwise.protocol.jobs import Constraint
+from slotwise.text.schemas import map_schemas
 
 # Every row waits for each mask. A mask may take this much CPU time on average, and a burst more.
 _MASK_SECONDS, _MASK_BURST_SECONDS = 0.005, 1.0
+
+
+def _without_trivial_rules(schema: Json) -> Json:
+    """Zod says that a record's keys are strings, with a keyword that llguidance lacks."""
+    if schema.get("propertyNames") == {"type": "string"}:
+        del schema["propertyNames"]
+    return schema
 
 
 class Matcher:
@@ -67,6 +76,7 @@ class ConstraintCompiler:
         try:
             if constraint.kind in ("json", "json_object"):
                 schema = constraint.value if constraint.kind == "json" else {"type": "object"}
+                schema = map_schemas(schema, _without_trivial_rules)
                 style: Any = {
                     "whitespace_flexible": not constraint.options.get("disable_any_whitespace")
                 }

@@ -4,14 +4,17 @@ import hmac
 import time
 
 import prometheus_client
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from slotwise.common.errors import RequestError, show
+from slotwise.common.types import Json
 from slotwise.hosts.asgi.adapters import ADAPTER_PATHS, AdapterRoutes
 from slotwise.hosts.asgi.invoke import Budget, Invoke
+from slotwise.hosts.asgi.runtime import Runtime
 from slotwise.service.service import Service
 
 # The paths on which the body alone says which dialect it is in, as under DJL.
@@ -29,10 +32,10 @@ def _router(service: Service) -> Router:
             return JSONResponse({"status": "Healthy"})
         return JSONResponse({"status": "Unhealthy", "error": str(service.watchdog.failure)}, 503)
 
-    async def models(_: Request) -> Response:
+    def model_cards() -> list[Json]:
         bases = service.settings.served_names
         adapters = [name for name, entry in service.adapters.entries.items() if not entry.failure]
-        cards = [
+        return [
             {
                 "id": name,
                 "object": "model",
@@ -43,7 +46,16 @@ def _router(service: Service) -> Router:
             }
             for name in dict.fromkeys((*bases, *adapters))
         ]
-        return JSONResponse({"object": "list", "data": cards})
+
+    async def models(_: Request) -> Response:
+        return JSONResponse({"object": "list", "data": model_cards()})
+
+    async def model(request: Request) -> Response:
+        name = request.path_params["name"]
+        for card in model_cards():
+            if card["id"] == name:
+                return JSONResponse(card)
+        raise RequestError(f"there is no model {show(name)}; see /v1/models", 404, "model")
 
     async def metrics(_: Request) -> Response:
         # vLLM keeps its own in the default registry.
@@ -63,18 +75,33 @@ def _router(service: Service) -> Router:
     def invoking(path: str, route: str | None) -> Route:
         return Route(path, Invoke(service, route, budget), methods=["POST"])
 
+    def runtime(action: str, as_events: bool) -> Route:
+        app = Runtime(Invoke(service, None, budget), service.adapters, as_events)
+        return Route(f"/endpoints/{{name}}/{action}", app, methods=["POST"])
+
     return Router(
         [
             *(invoking(path, None) for path in _ANY_DIALECT),
             *(invoking(path, path) for path in service.dialects.routes),
             *(Route(path, ping, methods=["GET", "POST"]) for path in _HEALTH),
+            runtime("invocations", as_events=False),
+            runtime("invocations-response-stream", as_events=True),
             Route("/v1/models", models),
+            Route("/v1/models/{name:path}", model),
             Route("/execution-parameters", execution_parameters),
             Route("/metrics", metrics),
             *AdapterRoutes(service).routes(),
         ],
         default=unknown,
     )
+
+
+def _keys_in(scope: Scope) -> list[bytes]:
+    """Anthropic's clients send their key in a header of its own."""
+    headers = dict(scope["headers"])
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    bearer = token if scheme.lower() == b"bearer" else b""
+    return [bearer.strip(), headers.get(b"x-api-key", b"").strip()]
 
 
 def create_app(service: Service) -> ASGIApp:
@@ -87,9 +114,8 @@ def create_app(service: Service) -> ASGIApp:
             key, name = settings.admin_key, "admin"
         if not key or scope["path"] in _NEED_NO_KEY:
             return
-        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        is_right = hmac.compare_digest(token.strip(), key.get_secret_value().encode())
-        if scheme.lower() != b"bearer" or not is_right:
+        expected = key.get_secret_value().encode()
+        if not any(hmac.compare_digest(given, expected) for given in _keys_in(scope)):
             raise RequestError(f"send the {name} key as Authorization: Bearer KEY", 401)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -102,4 +128,7 @@ def create_app(service: Service) -> ASGIApp:
             headers = {"Connection": "close"} if error.status == 408 else None
             await Response(body, error.status, headers, "application/json")(scope, receive, send)
 
-    return app
+    if not settings.allowed_origins:
+        return app
+    origins = [origin.rstrip("/") for origin in settings.allowed_origins.replace(",", " ").split()]
+    return CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=["*"])

@@ -1,0 +1,78 @@
+"""Chats on vLLM's renderer and parsers, beside the other engines'."""
+
+import json
+
+import pytest
+
+from slotwise.dialects.fields import Fields
+from slotwise.dialects.openai.messages import read_conversation
+from slotwise.text.template_probe import TemplateProbe
+from slotwise.text.templates import TemplateRenderer
+from slotwise.text.vocabulary import Vocabulary
+from tests.engines.test_vllm import chat_renderer
+from tests.support import agents, forcing, models
+from tests.support.agents import BODIES, ROUTES, turn, written
+from tests.support.conversations import CHATS, TEMPLATES
+from tests.support.deployments import deploy
+from tests.support.local import serving
+from tests.support.scripted import ScriptedEngine
+
+pytestmark = pytest.mark.vllm
+
+
+async def test_one_conversation_gives_one_prompt_on_every_engine(tiny, tmp_path):
+    tokenizer = models.byte_tokenizer()
+    vocabulary = Vocabulary(tokenizer)
+    renderers = (
+        chat_renderer(tmp_path, tiny.base)[0],
+        TemplateRenderer(tokenizer, vocabulary, None, "auto"),
+    )
+    for template in TEMPLATES.values():
+        for body in CHATS.values():
+            prompts = []
+            for render in renderers:
+                chat = read_conversation(Fields(json.loads(json.dumps(body))))
+                chat.template = template
+                printable = TemplateProbe(render, vocabulary, "").printable(chat)
+                prompts.append(vocabulary.decode(render(printable, None).token_ids, False))
+            assert prompts[0] == prompts[1]
+
+
+@pytest.mark.parametrize("tool_parser", ["hermes", None])
+async def test_calls_stream_after_reasoning(tiny, tmp_path, tool_parser):
+    options = {"reasoning_parser": "deepseek_r1", "stream_tool_calls": "true"}
+    calls = [{"city": "Zürich", "days": [1, 2]}, {"city": 'O"slo'}]
+    said = json.dumps([{"name": "weather", "arguments": call} for call in calls])
+    if tool_parser:
+        options["tool_call_parser"] = tool_parser
+        said = "\n".join(written(call, separators=(",", ":")) for call in calls)
+    render, tokenizer = chat_renderer(tmp_path, tiny.base, **options)
+    engine = ScriptedEngine(tiny.base, tokenizer)
+    engine.info.render_chat = render
+    async with serving(tmp_path, engine) as local:
+        for api, route in ROUTES.items():
+            script = {"say": f"<think>Two.</think>{said}", "steps": [3, 1, 7]}
+            body = {**BODIES[api], "custom_data": script}
+            if not tool_parser:
+                body["tool_choice"] = agents.REQUIRED[api]
+            for limit in (3, 50, 90, 400):
+                body["max_tokens"] = limit
+                whole, stream = [
+                    await local.ask({**body, "stream": s}, route=route) for s in (0, 1)
+                ]
+                assert turn(api, whole) == turn(api, stream)
+            read = turn(api, stream)
+            assert (read.reasoning, [json.loads(call[1]) for call in read.calls]) == ("Two.", calls)
+            assert b':"y"' in stream.body  # a letter of the arguments, by itself
+
+
+async def test_the_torch_engine_uses_vllms_parsers(tiny, tmp_path):
+    said = "<think>Hm.</think>Wait." + written({"city": "Oslo"})
+    ids = [*models.byte_tokenizer().encode(said, add_special_tokens=False), models.EOS]
+    options = {"tool_call_parser": "hermes", "reasoning_parser": "deepseek_r1"}
+    async with deploy(
+        tmp_path, "torch", tiny.base, {}, model_py=forcing.MODEL_PY, **options
+    ) as local:
+        body = {**BODIES["responses"], "stream": True, "custom_data": {"force": ids}}
+        read = turn("responses", await local.ask(body))
+    assert read == ("Hm.", "Wait.", [("weather", '{"city": "Oslo"}')], "completed")

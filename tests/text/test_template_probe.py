@@ -1,0 +1,61 @@
+"""No message is lost, whatever the chat template leaves out."""
+
+import pytest
+
+from slotwise.common.errors import RequestError
+from slotwise.dialects.fields import Fields
+from slotwise.dialects.openai.messages import read_conversation
+from slotwise.text.template_probe import TemplateProbe
+from slotwise.text.templates import TemplateRenderer
+from slotwise.text.vocabulary import Vocabulary
+from tests.support import models
+from tests.support.conversations import CHATS, TEMPLATES, WORDS
+
+
+def printed(template, **body):
+    tokenizer = models.byte_tokenizer()
+    vocabulary = Vocabulary(tokenizer)
+    render = TemplateRenderer(tokenizer, vocabulary, template, "auto")
+    probe = TemplateProbe(render, vocabulary, template)
+    return render.print(probe.printable(read_conversation(Fields(body))))
+
+
+def said(*roles):
+    return [{"role": role, "content": f"{role} {at}"} for at, role in enumerate(roles)]
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize("chat", CHATS)
+def test_every_word_reaches_the_prompt_once(template, chat):
+    prompt = printed(TEMPLATES[template], **CHATS[chat])
+    words = [word for word in WORDS if word in str(CHATS[chat])]
+    assert [prompt.count(word) for word in words] == [1] * len(words), prompt
+
+
+def test_developer_is_system_unless_the_template_knows_it():
+    messages = said("developer", "user")
+    assert printed(TEMPLATES["four roles"], messages=messages) == "system:developer 0|user:user 1|"
+    knows = TEMPLATES["four roles"].replace("'tool'", "'tool', 'developer'")
+    assert printed(knows, messages=messages).startswith("developer:")
+
+
+def test_what_cannot_be_mapped_is_refused():
+    with pytest.raises(RequestError, match='the role "human", which the chat template would leave'):
+        printed(TEMPLATES["four roles"], messages=said("user", "human"))
+    with pytest.raises(RequestError, match='the role "user"'):
+        printed("{{ messages[-1].content }}", messages=said("user", "assistant", "user"))
+    with pytest.raises(RequestError, match="refused by the chat template: alternate"):
+        printed(TEMPLATES["alternating"], messages=said("user", "user"))
+
+
+def test_a_conversation_that_the_template_prints_is_left_alone():
+    messages = said("user", "system", "human")
+    expected = "<s>user: user 0\nsystem: system 1\nhuman: human 2\nassistant:"
+    assert printed(models.TEMPLATE, messages=messages) == expected
+
+
+@pytest.mark.parametrize("arguments", ["", "{broken", "[]", None])
+def test_arguments_that_are_no_object_are_an_empty_one(arguments):
+    call = {"id": "c", "type": "function", "function": {"name": "now", "arguments": arguments}}
+    messages = [*said("user"), {"role": "assistant", "tool_calls": [call]}]
+    assert "assistant: now{}\n" in printed(models.TEMPLATE, messages=messages)
