@@ -78,6 +78,10 @@ def test_huggingface_hubs_client(server, tiny):
     grammar = {"type": "regex", "value": "(yes|no)!"}
     assert client.text_generation("Hello", grammar=grammar, max_new_tokens=9) in ("yes!", "no!")
 
+    if server.host == "native":
+        client = huggingface_hub.InferenceClient(f"{server.url}/generate", token="none")
+        assert client.text_generation("Hello", max_new_tokens=10, adapter_id="b") == text_of(ids)
+
     client = huggingface_hub.InferenceClient(base_url=server.url, token="none")
     expected = text_of(models.reference(tiny.base, RENDERED, 10))
     ask = {"temperature": 0, "max_tokens": 10}

@@ -22,7 +22,7 @@ def run(command, server):
     return subprocess.run(["bash", "-c", command], capture_output=True, check=True).stdout.decode()
 
 
-@on("native-async-vllm", "djl-rolling-vllm")
+@on("native-async-torch", "native-async-vllm", "djl-rolling-vllm")
 def test_the_requests_page(server):
     commands = [block for block in blocks("docs/requests.md", "sh") if block.startswith("curl")]
     generated, chat, streamed, structured, called = (run(one, server) for one in commands)
