@@ -40,7 +40,7 @@ test-newest-transformers: $(TRANSFORMERS)/installed
 	PYTHONPATH=$(abspath $(TRANSFORMERS)) $(BIN)/pytest tests/engines -m 'not (vllm or trtllm)' $(ARGS)
 
 test-quick: $(VENV)/dev.ok
-	$(BIN)/pytest -m 'not (djl or vllm or slow)' $(ARGS)
+	$(BIN)/pytest -m 'not (djl or vllm or browser or slow)' $(ARGS)
 
 test-matrix: $(VENV)/vllm.ok $(DJL)
 	$(BIN)/python tools/matrix.py $(ONLY)

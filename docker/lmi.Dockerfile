@@ -13,7 +13,8 @@ RUN /tmp/wheel/add-wheel.sh && rm -r /tmp/wheel
 COPY docker/serve-djl.sh /usr/local/bin/slotwise-entrypoint
 # docs/deploy.md gives the reason for each of DJL's settings.
 ENV OPTION_ENTRYPOINT=slotwise.handler \
-    JAVA_OPTS="${JAVA_OPTS} -Djava.util.concurrent.ForkJoinPool.common.parallelism=1024" \
+    SAGEMAKER_MODEL_SERVER_VMARGS=-Djava.util.concurrent.ForkJoinPool.common.parallelism=4096 \
+    SAGEMAKER_HEALTH_CHECK_OVERRIDE=true \
     SERVING_RETRY_THRESHOLD=10 \
     SERVING_CHUNKED_READ_TIMEOUT=480 \
     OPT_OUT_TRACKING=true \

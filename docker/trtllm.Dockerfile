@@ -17,7 +17,8 @@ COPY docker/serve-djl.sh /usr/local/bin/slotwise-entrypoint
 ENV OPTION_ENTRYPOINT=slotwise.handler \
     OPTION_LLM_ENGINE=trtllm \
     OPTION_BACKEND=pytorch \
-    JAVA_OPTS="${JAVA_OPTS} -Djava.util.concurrent.ForkJoinPool.common.parallelism=1024" \
+    SAGEMAKER_MODEL_SERVER_VMARGS=-Djava.util.concurrent.ForkJoinPool.common.parallelism=4096 \
+    SAGEMAKER_HEALTH_CHECK_OVERRIDE=true \
     SERVING_RETRY_THRESHOLD=10 \
     SERVING_CHUNKED_READ_TIMEOUT=480 \
     OPT_OUT_TRACKING=true \

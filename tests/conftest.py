@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import shutil
 import sys
 import types
 
@@ -40,6 +41,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("djl") and djl.MISSING:
         pytest.skip(djl.MISSING)
+    if item.get_closest_marker("browser") and not shutil.which("chromium"):
+        pytest.skip("chromium is not on PATH")
     if item.get_closest_marker("vllm") and not importlib.util.find_spec("vllm"):
         pytest.skip("vLLM is not installed: run make test on Linux, with Python 3.11 or later")
 
@@ -96,3 +99,19 @@ def bucket():
 
     with serving_s3() as made:
         yield made
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Run the command in this process. Returns its exit code and all that it printed."""
+
+    from slotwise import cli
+
+    def run_(*arguments):
+        monkeypatch.setattr(sys, "argv", ["slotwise", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        out, err = capsys.readouterr()
+        return types.SimpleNamespace(code=exit_.value.code or 0, out=out, err=err)
+
+    return run_

@@ -18,8 +18,8 @@ from slotwise.engines.download import fetch_model
 from slotwise.service.service import Service
 from slotwise.settings.findings import masked
 from slotwise.settings.model import OUTPUT_FORMATS, Settings
-from slotwise.usercode.discovery import discover
-from slotwise.usercode.loader import CodeLoader, check_roles
+from slotwise.usercode.discovery import check_roles, discover
+from slotwise.usercode.loader import CodeLoader
 
 NO_CALLS_HOME = {
     "OPT_OUT_TRACKING": "true",
@@ -51,12 +51,10 @@ async def start(settings: Settings, files: Copies, is_restarted: bool = False) -
     if str(settings.model_dir) not in sys.path:
         sys.path.append(str(settings.model_dir))  # as DJL does, for what model.py imports
 
-    # Before the engine, so that a mistake in model.py or a template costs seconds, not minutes.
+    # Before the engine, so that a mistake in model.py costs seconds, not minutes.
     named = settings.output_formatter
     functions = discover(settings.model_dir, None if named in OUTPUT_FORMATS else named)
     check_roles(functions, settings)
-    settings.read_chat_template()
-    settings.read_response_template()
 
     model = masked("model_id", settings.model)
     log.info("loading %s on the %s engine, in %s mode", model, settings.engine, settings.mode)

@@ -21,7 +21,7 @@ def check(run, tmp_path):
     def check_(content, *flags):
         data = content if isinstance(content, bytes) else (SOUND + content).encode()
         (tmp_path / "serving.properties").write_bytes(data)
-        done = run("check", tmp_path, "--json", *flags)
+        done = run("check", tmp_path / "serving.properties", "--json", *flags)
         result = json.loads(done.out)
         assert done.code == (not result["ok"])
         result["said"] = [f"{f['level']} {f['source']}: {f['message']}" for f in result["findings"]]

@@ -1,70 +1,23 @@
 """`slotwise deploy` through real boto3, against moto."""
 
-import io
 import json
 import tarfile
 
 import boto3
-import moto
+import javaproperties
 import pytest
 
-ROLE = "arn:aws:iam::123456789012:role/serving"
-NEW = ["--endpoint", "demo", "--s3", "s3://bucket/models", "--image", "lmi:27", "--role", ROLE]
-NEW += ["--instance-type", "ml.m5.2xlarge"]
+from tests.cli.conftest import IMAGE, NEW, ROLE
+
 VPC = {"SecurityGroupIds": ["sg-1"], "Subnets": ["subnet-1"]}
 
 
-@pytest.fixture
-def aws(monkeypatch):
-    """Yield a SageMaker client. Its `calls` are those that change anything."""
-    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-    monkeypatch.setattr("slotwise.sagemaker.endpoint._POLL_SECONDS", 0)
-    with moto.mock_aws():
-        from moto.sagemaker.responses import SageMakerResponse
-
-        boto3.client("s3").create_bucket(Bucket="bucket")
-        client = boto3.client("sagemaker")
-        client.calls, client.states = [], []
-        for name in ("create_model", "create_endpoint_config", "create_endpoint"):
-            real = getattr(SageMakerResponse, name)
-
-            def spy(self, name=name, real=real):
-                client.calls.append((name, json.loads(self.body)))
-                return real(self)
-
-            monkeypatch.setattr(SageMakerResponse, name, spy)
-
-        def update_endpoint(self):  # moto has none
-            sent = json.loads(self.body)
-            client.calls.append(("update_endpoint", sent))
-            if not client.states:
-                self.sagemaker_backend.endpoints["demo"].endpoint_config_name = sent[
-                    "EndpointConfigName"
-                ]
-            return "{}"
-
-        def describe_endpoint(self, real=SageMakerResponse.describe_endpoint):
-            if client.states and client.calls[-1][0].endswith("_endpoint"):
-                return json.dumps(
-                    {"EndpointName": "demo", "EndpointConfigName": "old", **client.states.pop(0)}
-                )
-            return real(self)
-
-        monkeypatch.setattr(SageMakerResponse, "update_endpoint", update_endpoint, raising=False)
-        monkeypatch.setattr(SageMakerResponse, "describe_endpoint", describe_endpoint)
-        yield client
+def put(key, text):
+    boto3.client("s3").put_object(Bucket="bucket", Key=key, Body=text.encode())
 
 
-@pytest.fixture
-def archive(tmp_path):
-    def pack(text="engine=Python\noption.entryPoint=slotwise.handler\n"):
-        with tarfile.open(tmp_path / "model.tar.gz", "w:gz") as packed:
-            member = tarfile.TarInfo("serving.properties")
-            member.size = len(text)
-            packed.addfile(member, io.BytesIO(text.encode()))
-        return tmp_path / "model.tar.gz"
-
-    return pack
+def sent(aws, method):
+    return [arguments for name, arguments in aws.calls if name == method][-1]
 
 
 def test_create_and_then_update_keeping_the_rest(run, aws, archive, tmp_path):
@@ -80,7 +33,7 @@ def test_create_and_then_update_keeping_the_rest(run, aws, archive, tmp_path):
         "--instance-count",
         3,
     ]
-    done = run("deploy", archive(), *NEW, *flags)
+    done = run("deploy", archive(), *NEW, *flags, "--instance-type", "ml.p3.2xlarge")
     assert done.code == 0 and "demo is in service" in done.out and "Uploading" in done.err
     model, config, _ = (arguments for _, arguments in aws.calls)
     bucket, key = model["PrimaryContainer"]["ModelDataUrl"].removeprefix("s3://").split("/", 1)
@@ -106,6 +59,9 @@ def test_create_and_then_update_keeping_the_rest(run, aws, archive, tmp_path):
 
 
 def test_a_failure_and_a_rolled_back_update_show_their_reason(run, aws):
+    put("weights/config.json", "{}")
+    put("weights/model.safetensors", "")
+    put("weights/slotwise/handler.py", "")
     aws.states += [
         {"EndpointStatus": "Creating"},
         {"EndpointStatus": "Failed", "FailureReason": "No ping."},
@@ -170,3 +126,173 @@ def test_an_update_never_shortens_start_up_unless_extra_does(run, aws, archive, 
     extra.write_text('{"Variant": {"ContainerStartupHealthCheckTimeoutInSeconds": 900}}')
     done = run("deploy", archive("option.model_loading_timeout=3500"), *NEW, "--extra", extra)
     assert done.code == 0 and start_up(aws) == 900
+
+
+BIG = {"num_attention_heads": 12, "dtype": "bfloat16"}
+
+
+@pytest.mark.parametrize(
+    ("lines", "files", "flags", "words"),
+    [
+        ("option.tensor_parallel_degree=8", {}, "--instance-type ml.g5.xlarge", "needs 8 GPUs"),
+        ("", {"config.json": BIG}, "--instance-type ml.g5.48xlarge", "12 attention heads"),
+        ("", {"config.json": BIG, "model.safetensors": 25 << 30}, "", "the weights take 25 GiB"),
+        ("", {}, "--image djl-inference:0.31.0-lmi13.0.0-cu124", "LMI 13 is too old"),
+        ("", {}, "--instance-type ml.inf2.xlarge", "Neuron devices"),
+        ("", {}, "--instance-type ml.m5.large", "has no GPU"),
+        ("option.n_positions=512", {}, "", "is for Neuron"),
+        ("", {"model.py": "def broken(:"}, "", "cannot compile"),
+        ("", {"config.json": None}, "", "has no config.json"),
+        ("", {}, "--env option.a=1", "the name option.a in"),
+        ("", {}, f"--env A={'x' * 3000}", "Environment.A has the size 3000; the most is 1024"),
+        ("", {}, "--instance-type g6.xlarge", "must have the form ml.g6.xlarge"),
+        ("", {}, "--role arn:aws:iam::12:role/serving-role", "ExecutionRoleArn must match"),
+        ("", {}, "--ami newest", "InferenceAmiVersion must be one of"),
+    ],
+)
+def test_what_cannot_start_is_refused(run, aws, directory, lines, files, flags, words):
+    done = run("deploy", directory(lines, files), *NEW, *flags.split(), "--dry-run")
+    assert done.code == 1 and words in done.out + done.err
+
+
+@pytest.mark.parametrize(
+    ("extra", "words"),
+    [
+        ({"Variant": {"ContainerStartupHealthCheckTimeoutInSeconds": 7200}}, "the most is 3600"),
+        ({"Variant": {"VolumeSizeInGB": 200}}, "has a disk of its own"),
+        (
+            {"Container": {"Environment": {f"V{n}": "x" * 999 for n in range(40)}}},
+            "bytes; the most",
+        ),
+    ],
+)
+def test_extra_fields_are_checked(run, aws, archive, tmp_path, extra, words):
+    (tmp_path / "extra.json").write_text(json.dumps(extra))
+    assert words in run("deploy", archive(), *NEW, "--extra", tmp_path / "extra.json").err
+    assert not aws.calls
+
+
+def test_what_is_not_known_is_a_warning(run, aws, directory):
+    large = directory(
+        "option.quantization=fp8", {"config.json": BIG, "model.safetensors": 25 << 30}
+    )
+    assert run("deploy", large, *NEW, "--dry-run").code == 0
+    done = run(
+        "deploy", large, *NEW, "--dry-run", "--image", "mine:1", "--instance-type", "ml.g9.large"
+    )
+    assert done.code == 0 and "its tag is not one" in done.out and "ml.g9.large are not" in done.out
+
+
+def test_model_data_in_s3_is_looked_at(run, aws, archive):
+    def refusal(url):
+        done = run("deploy", url, *NEW)
+        assert done.code == 1
+        return done.out + done.err
+
+    put("plain/config.json", "{}")
+    put("plain/model.safetensors", "")
+    assert "has Slotwise" in refusal("s3://bucket/plain/")
+    assert "end it with /" in refusal("s3://bucket/plain") and "not exist" in refusal(
+        "s3://bucket/x"
+    )
+    packed = archive("option.entryPoint=djl_python.huggingface").read_bytes()
+    boto3.client("s3").put_object(Bucket="bucket", Key="m.tar.gz", Body=packed)
+    assert "DJL would run djl_python.huggingface" in refusal("s3://bucket/m.tar.gz")
+
+
+def test_the_driver_follows_the_images_cuda(run, aws, archive):
+    def ami(*flags):
+        assert run("deploy", *flags).code == 0
+        return sent(aws, "create_endpoint_config")["ProductionVariants"][0].get(
+            "InferenceAmiVersion"
+        )
+
+    assert ami(archive(), *NEW) == "al2023-ami-sagemaker-inference-gpu-4-1"
+    assert ami("--endpoint", "demo", "--image", "mine:1-cu129") is None
+    older = "al2-ami-sagemaker-inference-gpu-3-1"
+    assert ami("--endpoint", "demo", "--ami", older) == ami("--endpoint", "demo") == older
+
+
+def test_variables_and_time_limits(run, aws, archive, tmp_path):
+    def variables(*flags):
+        assert run("deploy", *flags).code == 0
+        return sent(aws, "create_model")["PrimaryContainer"]["Environment"]
+
+    own = ["--env", "JAVA_OPTS=-Xmx4g", "--env", "SAGEMAKER_MODEL_SERVER_VMARGS=-Da=1"]
+    first = variables(archive(), *NEW, *own)
+    assert (first["JAVA_OPTS"], first["OPTION_REQUEST_TIMEOUT"]) == ("-Xmx4g", "480")
+    assert first["SAGEMAKER_MODEL_SERVER_VMARGS"].startswith(
+        "-Da=1 -Djava.util.concurrent.ForkJoin"
+    )
+    assert variables("--endpoint", "demo") == first
+    queued = {"AsyncInferenceConfig": {"OutputConfig": {"S3OutputPath": "s3://bucket/out"}}}
+    (tmp_path / "extra.json").write_text(json.dumps({"EndpointConfig": queued}))
+    slow = variables(archive(), *NEW, "--endpoint", "slow", "--extra", tmp_path / "extra.json")
+    assert slow["SERVING_CHUNKED_READ_TIMEOUT"] == slow["OPTION_REQUEST_TIMEOUT"] == "3600"
+    variables(*NEW, "--endpoint", "hub", "--image", "mine:1", "--env", "HF_MODEL_ID=a/b")
+    assert start_up(aws) == 3600
+
+
+def test_an_update_leaves_another_handlers_endpoint_as_it_is(run, aws, tmp_path):
+    tags, environment = [{"Key": "team", "Value": "a"}], {"HF_MODEL_ID": "a/b"}
+    source = {"S3Uri": "s3://bucket/m.tar.gz", "S3DataType": "S3Object", "CompressionType": "Gzip"}
+    container = {"Image": IMAGE, "Environment": environment, "ModelDataUrl": source["S3Uri"]}
+    described = {**container, "ModelDataSource": {"S3DataSource": {**source, "ETag": "1"}}}
+    aws.create_model(ModelName="m", PrimaryContainer=described, ExecutionRoleArn=ROLE, Tags=tags)
+    variant = {"VariantName": "v", "ModelName": "m", "InstanceType": "ml.g5.xlarge"}
+    aws.create_endpoint_config(
+        EndpointConfigName="old",
+        ProductionVariants=[{**variant, "InitialInstanceCount": 1}],
+        Tags=tags,
+    )
+    aws.create_endpoint(EndpointName="demo", EndpointConfigName="old")
+    aws.described["LastDeploymentConfig"] = {"AutoRollbackConfiguration": {"Alarms": []}}
+    (tmp_path / "extra.json").write_text(json.dumps({"Endpoint": {"Tags": tags}}))
+    done = run(
+        "deploy", "--endpoint", "demo", "--instance-count", 2, "--extra", tmp_path / "extra.json"
+    )
+    assert done.code == 0 and done.out.endswith("--endpoint-config-name old\n")
+    assert sent(aws, "create_model")["PrimaryContainer"] == container
+    for method in ("create_model", "create_endpoint_config", "add_tags"):
+        assert sent(aws, method)["Tags"] == tags
+    assert sent(aws, "update_endpoint")["RetainDeploymentConfig"] is True
+
+    boto3.client("application-autoscaling").register_scalable_target(
+        ServiceNamespace="sagemaker",
+        ResourceId="endpoint/demo/variant/v",
+        ScalableDimension="sagemaker:variant:DesiredInstanceCount",
+        MinCapacity=1,
+        MaxCapacity=2,
+    )
+    aws.calls.clear()
+    refused = run("deploy", "--endpoint", "demo", "--instance-type", "ml.g5.2xlarge")
+    assert "auto scaling target" in refused.err and not aws.calls
+
+
+def test_stale_reads_are_tried_again(run, aws, archive):
+    aws.stale.append("create_endpoint")
+    aws.states += [{"EndpointStatus": "InService"}]
+    assert run("deploy", archive(), *NEW).code == 0
+    assert not aws.stale and not aws.states
+
+
+@pytest.mark.slow
+def test_the_package_fixes_the_mode_and_the_degree(run, aws, directory, tmp_path):
+    def packed(lines, *flags):
+        output = tmp_path / "packed.tar.gz"
+        assert run("package", directory(lines), "-o", output, "--python", "3.12", *flags).code == 0
+        with tarfile.open(output) as archive:
+            return javaproperties.load(archive.extractfile("serving.properties"))
+
+    always = {"engine": "Python", "option.entryPoint": "slotwise.handler"}
+    written = packed("option.tensor_parallel_size=1", "--env", "OPTION_ROLLING_BATCH=vllm")
+    assert written == {**always, "option.tensor_parallel_size": "1"}
+    assert packed("option.rolling_batch=auto\noption.revision=a\\") == {
+        **always,
+        "option.revision": "a",
+        "option.rolling_batch": "disable",
+        "option.async_mode": "true",
+        "option.tensor_parallel_degree": "max",
+    }
+    done = run("deploy", tmp_path / "packed.tar.gz", *NEW, "--env", "TENSOR_PARALLEL_DEGREE=1")
+    assert done.code == 1 and "package the model again" in done.out

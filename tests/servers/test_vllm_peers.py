@@ -1,6 +1,7 @@
 """Slotwise on real vLLM, beside DJL's own handler and `vllm serve`."""
 
 import json
+import re
 
 import pytest
 
@@ -47,18 +48,27 @@ def alike(ours, theirs):
         assert ours == (pytest.approx(theirs, abs=1e-3) if isinstance(theirs, float) else theirs)
 
 
-@on("djl-rolling-vllm")
-def test_replies_match_djls_own_rolling_handler(server, tiny, tmp_path):
+@pytest.fixture(scope="module")
+def upstream(tiny, tmp_path_factory):
+    """DJL's own rolling handler, with the same two adapters."""
     options = {k: v for k, v in VLLM_ON_CPU.items() if k != "llm_engine"}
     folder = write_model_dir(
-        tmp_path,
+        tmp_path_factory.mktemp("upstream"),
         entryPoint="tests.support.upstream",
         model_id=tiny.base,
+        adapters={"a": tiny.a, "b": tiny.b},
+        enable_lora="true",
         rolling_batch="vllm",
         max_rolling_batch_size=8,
         tensor_parallel_degree=1,
         **options,
     )
+    with Server(folder, "djl", env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}) as running:
+        yield running
+
+
+@on("djl-rolling-vllm")
+def test_replies_match_djls_own_rolling_handler(server, upstream):
     same = [
         {"inputs": "Hello", "parameters": ASCII},
         {"inputs": "Hello", "parameters": {"return_full_text": True, **ASCII}, "stream": True},
@@ -69,32 +79,62 @@ def test_replies_match_djls_own_rolling_handler(server, tiny, tmp_path):
         lmi("Hello", repetition_penalty=1.3, top_p=0.5, min_tokens=3, **ASCII),
         lmi("Hello", do_sample=True, temperature=0.8, seed=7, **ASCII),
     ]
-    with Server(folder, "djl", env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}) as upstream:
-        for body in same:
-            ours, theirs = post(server, body), post(upstream, body)
-            assert ours.status == theirs.status == 200
-            assert ours.headers["content-type"] == theirs.headers["content-type"]
-            assert ours.body[:12] == theirs.body[:12] and ours.body[-2:] == theirs.body[-2:]
-            alike(ours.records, theirs.records)
+    for body in same:
+        ours, theirs = post(server, body), post(upstream, body)
+        assert ours.status == theirs.status == 200
+        assert ours.headers["content-type"] == theirs.headers["content-type"]
+        assert ours.body[:12] == theirs.body[:12] and ours.body[-2:] == theirs.body[-2:]
+        alike(ours.records, theirs.records)
 
-        ours, theirs = (post(s, lmi("Hello", top_n_tokens=2, **ASCII)) for s in (server, upstream))
-        for mine, other in zip(
-            *(a.final["details"]["top_tokens"] for a in (ours, theirs)), strict=True
-        ):
-            assert len(mine) == 2 and {t["id"] for t in mine} <= {t["id"] for t in other}
+    ours, theirs = (post(s, lmi("Hello", top_n_tokens=2, **ASCII)) for s in (server, upstream))
+    for mine, other in zip(
+        *(a.final["details"]["top_tokens"] for a in (ours, theirs)), strict=True
+    ):
+        assert len(mine) == 2 and {t["id"] for t in mine} <= {t["id"] for t in other}
 
-        # The corrections that docs/migration.md lists.
-        text = post(upstream, lmi("Hello", **ASCII)).text
-        stop = next(char for at, char in enumerate(text) if at and char not in text[:at])
-        before = text[: text.index(stop)]
-        ours, theirs = (
-            post(s, lmi("Hello", stop_sequences=[stop], **ASCII)) for s in (server, upstream)
+    # The corrections that docs/migration.md lists.
+    text = post(upstream, lmi("Hello", **ASCII)).text
+    stop = next(char for at, char in enumerate(text) if at and char not in text[:at])
+    before = text[: text.index(stop)]
+    ours, theirs = (
+        post(s, lmi("Hello", stop_sequences=[stop], **ASCII)) for s in (server, upstream)
+    )
+    assert (ours.text, ours.final["details"]["finish_reason"]) == (before, "stop_sequence")
+    assert (theirs.text, theirs.final["details"]["finish_reason"]) == (
+        before + stop,
+        "eos_token",
+    )
+
+
+@on("djl-rolling-vllm")
+def test_traffic_of_djls_own_handler_replays(run, server, upstream, tiny, tmp_path):
+    prompts = ["Hello", "One, two", "Grüß dich"]
+    bodies = [
+        {**body, **({"adapters": name} if name else {})}
+        for name in ("", "a", "b")
+        for body in (
+            *(
+                {"inputs": prompt, "parameters": {"max_new_tokens": 8, **ASCII}}
+                for prompt in prompts
+            ),
+            lmi("Hello", stream=True),
+            lmi("Hello", 20, stop_sequences=list("aeioumnst"), **ASCII),
+            lmi("Hello", do_sample=True, temperature=0.9),
         )
-        assert (ours.text, ours.final["details"]["finish_reason"]) == (before, "stop_sequence")
-        assert (theirs.text, theirs.final["details"]["finish_reason"]) == (
-            before + stop,
-            "eos_token",
-        )
+    ]
+    requests, recorded = tmp_path / "requests.jsonl", tmp_path / "recorded.jsonl"
+    requests.write_text("\n".join(map(json.dumps, bodies)))
+    assert run("replay", requests, upstream.url, "--output", recorded).code == 0
+    same = run("replay", recorded, server.url)
+    assert same.code == 0 and "a stop string ends the text" in same.out, same.out
+    try:
+        assert run("adapters", "update", server.url, "a", tiny.c).code == 0
+        swapped = run("replay", recorded, server.url)
+    finally:
+        assert run("adapters", "update", server.url, "a", server.model_dir / "adapters/a").code == 0
+    differing = swapped.out.partition("Real differences:")[2].partition(":\n")[0]
+    lines = re.findall(r"recorded.jsonl:(\d+)", differing)
+    assert swapped.code == 1 and lines == ["7", "8", "9", "10", "11"], swapped.out
 
 
 @on("native-async-vllm")

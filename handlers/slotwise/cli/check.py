@@ -14,7 +14,10 @@ from slotwise.settings.findings import masked
 from slotwise.settings.model import Options
 from slotwise.settings.resolve import Resolution
 
-ASSUMPTION = "This assumes the LMI image and a text-generation model."
+ASSUMPTION = (
+    "This assumes the LMI image and a text-generation model. "
+    "It also assumes the variables that deploy sets."
+)
 
 
 def _effective(resolution: Resolution) -> dict[str, dict[str, Any]]:
@@ -48,6 +51,9 @@ def report_findings(resolution: Resolution) -> None:
 
 def _print(resolution: Resolution, rows: dict[str, dict[str, Any]]) -> None:
     settings = resolution.settings
+    report_findings(resolution)
+    if resolution.findings:
+        typer.echo()
     typer.echo(f"mode    {settings.mode} ({resolution.decision.reason})")
     typer.echo(f"engine  {settings.engine}\n{ASSUMPTION}\n")
     for name, row in sorted(rows.items(), key=lambda item: item[1]["source"] == "default"):
@@ -61,7 +67,6 @@ def _print(resolution: Resolution, rows: dict[str, dict[str, Any]]) -> None:
         )
         typer.echo(f"{f'{name}={shown}':<60} {row['source']}")
     typer.echo()
-    report_findings(resolution)
     errors = len(resolution.findings.errors)
     typer.echo(f"errors: {errors}, warnings: {len(resolution.findings) - errors}")
 

@@ -1,24 +1,22 @@
 """`slotwise deploy`."""
 
-import contextlib
 import json
-import tarfile
 import tempfile
-import time
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from slotwise.cli.package import require_sound
+from slotwise.cli import deploy_checks
+from slotwise.cli.options import Env, EnvFile, Uploads, read_variables
 from slotwise.common.errors import LoadError
 from slotwise.common.types import Json
-from slotwise.preflight.inspection import inspect
-from slotwise.sagemaker import archive, aws, endpoint
-from slotwise.settings import sources
-from slotwise.settings.findings import Findings, masked
+from slotwise.preflight import target
+from slotwise.sagemaker import archive, aws, calls, components, endpoint
+from slotwise.sagemaker.calls import Call
+from slotwise.sagemaker.endpoint import Current, EndpointSpec
+from slotwise.sagemaker.environment import LONGEST_ASYNC_CALL, LONGEST_STREAM
+from slotwise.settings.findings import masked
 
 _USUAL_WAIT = 3600
 _SECONDS_BEFORE_START_UP = 2400  # for SageMaker to find instances and fetch the image and model
@@ -36,51 +34,7 @@ def _read_extra(file: Path | None) -> dict[str, Json]:
     return extra
 
 
-def _read_variables(file: Path | None, pairs: list[str]) -> dict[str, str]:
-    findings = Findings()
-    variables = sources.read_env_file(file, findings) if file else {}
-    if findings.errors:
-        raise LoadError(str(findings.errors[0]))
-    for pair in pairs:
-        name, equals, value = pair.partition("=")
-        if not (name and equals):
-            raise LoadError("--env takes NAME=value")
-        variables[name] = value
-    return variables
-
-
-@contextlib.contextmanager
-def _settings_folder(source: Path | None) -> Iterator[Path | None]:
-    """Yield a folder with the source's serving.properties, or None if the source is not local."""
-    if source is None or source.is_dir():
-        yield source
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            with tarfile.open(source) as packed:
-                file = next(m for m in packed if m.name.removeprefix("./") == sources.FILE_NAME)
-                content = packed.extractfile(file)
-                Path(folder, sources.FILE_NAME).write_bytes(content.read() if content else b"")
-        except (tarfile.TarError, StopIteration):
-            raise LoadError(f"{source} is not an archive from slotwise package") from None
-        yield Path(folder)
-
-
-def _loading_timeout(folder: Path | None, variables: dict[str, str]) -> int:
-    """Return the seconds that DJL allows for loading, or 0 if nothing that is at hand sets them."""
-    entries = inspect(folder, None, variables, packaged=True).entries
-    entry = entries.get("option.model_loading_timeout")
-    text = entry.value if entry else variables.get("MODEL_LOADING_TIMEOUT", "")
-    seconds = int(text) if text.isdecimal() else 0
-    if seconds > endpoint.LONGEST_START_UP:
-        typer.echo(
-            f"warning: the model may take {seconds} s to load, "
-            f"but SageMaker waits at most {endpoint.LONGEST_START_UP} s for a container to start"
-        )
-    return seconds
-
-
-def _upload(s3: Any, source: Path, uri: str) -> None:
+def _upload(s3: Any, source: Path, properties: bytes, uri: str) -> None:
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
 
@@ -96,6 +50,7 @@ def _upload(s3: Any, source: Path, uri: str) -> None:
             packing, file = bar.add_task("Packing", total=None), Path(folder, "model.tar.gz")
             archive.build(
                 source,
+                properties,
                 file,
                 advance=lambda done, total: bar.update(packing, completed=done, total=total),
             )
@@ -111,8 +66,54 @@ def _without_secrets(value: Any, key: str = "") -> Any:
     return masked(key, value) if isinstance(value, str) else value
 
 
-def _existing_file(text: str) -> Any:
-    return typer.Option(exists=True, dir_okay=False, help=text)
+def _existing_component(client: Any, name: str | None, current: Current) -> Json | None:
+    """Return the base component if it exists, and put its model into `current`."""
+    has_components = bool(current.endpoint) and not current.model
+    if current.endpoint and has_components != bool(name):
+        fix = "pass --component" if has_components else "deploy the component to a new endpoint"
+        has = "has" if has_components else "has no"
+        raise LoadError(f"the endpoint {has} inference components; {fix}")
+    if not (name and has_components):
+        return None
+    existing = components.describe(client, name, current.endpoint["EndpointName"])
+    if existing and "ModelName" not in existing["Specification"]:
+        raise LoadError(f"the component {name} has no model, so deploy cannot update it")
+    if existing:
+        current.model = endpoint.describe_model(client, existing["Specification"]["ModelName"])
+    return existing
+
+
+def _component_gpus(asked: int | None, existing: Json | None, instance_type: str) -> int:
+    known = target.gpus_of(instance_type)
+    if number := asked or components.gpus_of(existing):
+        return number
+    if known is None:
+        raise LoadError(f"the GPUs of {instance_type} are not known; pass --gpus")
+    return known.number
+
+
+def _carry_out(client: Any, spec: EndpointSpec, planned: list[Call], timeout: int) -> None:
+    for call in planned:
+        calls.make(client, call)
+        method, arguments = call
+        if method in ("create_endpoint", "update_endpoint"):
+            config = arguments["EndpointConfigName"]
+            typer.echo(f"Created the model and the endpoint config {config}. Waiting ...")
+            endpoint.wait(client, spec.name, config, timeout)
+        elif method.endswith("_inference_component"):
+            typer.echo(f"Waiting for the component {arguments['InferenceComponentName']} ...")
+            components.wait(client, call, timeout)
+
+
+def _say_how_to_roll_back(current: Current, existing: Json | None) -> None:
+    if existing:
+        typer.echo(f"Its previous model was {existing['Specification']['ModelName']}.")
+    elif current.model:
+        name, config = (current.endpoint[key] for key in ("EndpointName", "EndpointConfigName"))
+        typer.echo(
+            "To roll back: aws sagemaker update-endpoint "
+            f"--endpoint-name {name} --endpoint-config-name {config}"
+        )
 
 
 def deploy(
@@ -124,14 +125,23 @@ def deploy(
             "Without it, an update keeps the model data."
         ),
     ] = None,
-    s3: Annotated[str | None, typer.Option(help="s3://bucket/prefix to upload under.")] = None,
+    s3: Uploads = None,
     image: Annotated[str | None, typer.Option(help="The LMI image's URI.")] = None,
     role: Annotated[str | None, typer.Option(help="The execution role's ARN.")] = None,
     instance_type: Annotated[str | None, typer.Option(help="Such as ml.g6.2xlarge.")] = None,
     instance_count: Annotated[int | None, typer.Option(min=1)] = None,
-    env: Annotated[list[str] | None, typer.Option(help="NAME=value; NAME= removes one.")] = None,
-    env_file: Annotated[Path | None, _existing_file("NAME=value lines.")] = None,
-    extra: Annotated[Path | None, _existing_file("JSON with more fields for the calls.")] = None,
+    ami: Annotated[
+        str | None, typer.Option(help="InferenceAmiVersion, if the image's tag hides its CUDA.")
+    ] = None,
+    component: Annotated[
+        str | None, typer.Option(help="Deploy the model as an inference component of this name.")
+    ] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, help="The component's GPUs; else all.")] = None,
+    env: Env = None,
+    env_file: EnvFile = None,
+    extra: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="JSON with more fields.")
+    ] = None,
     region: str | None = None,
     timeout: Annotated[
         int, typer.Option(help="Seconds to wait for the endpoint. A slow load extends the default.")
@@ -139,54 +149,60 @@ def deploy(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the calls and stop.")] = False,
 ) -> None:
     """Check the settings, upload the model, and create or update a SageMaker endpoint."""
-    stamp = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:4]}"
+    stamp = endpoint.new_stamp()
+    if gpus and not component:
+        raise LoadError("--gpus needs --component")
     local = Path(source) if source and not source.startswith("s3://") else None
     if local and not local.exists():
         raise LoadError(f"{local} does not exist")
     if local and not (s3 or "").startswith("s3://"):
         raise LoadError("uploading needs --s3 s3://bucket/prefix")
     data = f"{(s3 or '').rstrip('/')}/{name}/{stamp}/model.tar.gz" if local else source
-    variables = _read_variables(env_file, env or [])
-    spec = endpoint.EndpointSpec(
-        name, data, image, role, instance_type, instance_count, variables, _read_extra(extra)
-    )
+    spec = EndpointSpec(name, data, image, role, instance_type, instance_count, ami)
+    spec.variables, spec.extra = read_variables(env_file, env), _read_extra(extra)
     with aws.session(region) as session:
-        client = session.client("sagemaker")
+        client, current = session.client("sagemaker"), Current()
         if dry_run and session.get_credentials() is None:
             typer.echo("There are no AWS credentials, so these are the calls for a new endpoint.")
-            current = None
         else:
             current = endpoint.describe(client, name)
-        effective = endpoint.environment(spec, current)
-        with _settings_folder(local) as folder:
-            require_sound(folder, effective)
-            loading_timeout = _loading_timeout(folder, effective)
-        calls = endpoint.plan(spec, current, stamp, loading_timeout)
-        container = calls[0][1]["PrimaryContainer"]
-        has_data = "ModelDataUrl" in container or "ModelDataSource" in container
-        if has_data and effective.get("HF_MODEL_ID", "/opt/ml/model") != "/opt/ml/model":
-            raise LoadError(
-                "HF_MODEL_ID beside model data loads two models; pass --env HF_MODEL_ID="
+        existing = _existing_component(client, component, current)
+        endpoint.refuse_change_under_scaling(
+            session.client("application-autoscaling"), spec, current
+        )
+        model = endpoint.new_model(spec, current, stamp)
+        variant, container = endpoint.new_variant(spec, current, model), model["PrimaryContainer"]
+        if component:
+            gpus = _component_gpus(gpus, existing, variant.get("InstanceType", ""))
+        deployment = deploy_checks.Deployment(
+            container, variant.get("InstanceType"), local, bool(source), gpus
+        )
+        checked = deploy_checks.check(session.client("s3"), deployment)
+        if not checked.has_deadline and "OPTION_REQUEST_TIMEOUT" not in spec.variables:
+            # DJL never reports that a caller has left, so its request would keep its slot.
+            seconds = LONGEST_ASYNC_CALL if endpoint.is_async(spec, current) else LONGEST_STREAM
+            container["Environment"]["OPTION_REQUEST_TIMEOUT"] = str(seconds)
+        if component:
+            planned = components.plan_base(
+                spec, current, model, variant, component, existing, gpus or 0, checked.start_up
             )
-        if not (has_data or current):
-            raise LoadError("a new endpoint needs a SOURCE")
-        endpoint.validate(client, calls)
+        else:
+            planned = endpoint.plan(spec, current, model, variant, checked.start_up)
+        calls.validate(client, planned)
         if dry_run:
             if local:
                 typer.echo(f"upload {local} to {data}")
-            for method, arguments in calls:
+            for method, arguments in planned:
                 typer.echo(f"{method} {json.dumps(_without_secrets(arguments), indent=2)}")
             return
         if local and data:
-            _upload(session.client("s3"), local, data)
-        for method, arguments in calls:
-            getattr(client, method)(**arguments)
-        config_name = calls[-1][1]["EndpointConfigName"]
-        typer.echo(
-            f"Created the model and the endpoint config {config_name}. Waiting for {name} ..."
-        )
+            _upload(session.client("s3"), local, checked.properties, data)
         if timeout == _USUAL_WAIT:
-            start_up = calls[1][1]["ProductionVariants"][0].get(endpoint.START_UP, 0)
-            timeout = _SECONDS_BEFORE_START_UP + max(start_up, endpoint.USUAL_START_UP)
-        endpoint.wait(client, name, config_name, timeout)
-    typer.echo(f'{name} is in service. Try: slotwise invoke {name} "The capital of France is"')
+            limits = endpoint.time_limits(variant, checked.start_up)
+            timeout = _SECONDS_BEFORE_START_UP + limits[endpoint.START_UP]
+        _carry_out(client, spec, planned, timeout)
+    flag = f" --component {component}" if component else ""
+    typer.echo(
+        f'{name} is in service. Try: slotwise invoke {name}{flag} "The capital of France is"'
+    )
+    _say_how_to_roll_back(current, existing)

@@ -1,34 +1,38 @@
 """`slotwise package`."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from slotwise.cli.check import report_findings
+from slotwise.cli.options import Env, EnvFile, read_variables
 from slotwise.common.errors import LoadError
+from slotwise.preflight import pinning
 from slotwise.preflight.inspection import inspect
 from slotwise.sagemaker import archive
 from slotwise.sagemaker.environment import VARIABLES
+from slotwise.settings.resolve import Resolution
+from slotwise.settings.sources import FILE_NAME
 
 
-def require_sound(model_dir: Path | None, variables: Mapping[str, str]) -> None:
-    """Check the settings as the endpoint will see them, and stop at any error."""
-    resolution = inspect(model_dir, None, variables, packaged=True)
-    settings = resolution.settings
-    if settings.model_id and not settings.model.startswith(("s3://", "/")):
-        resolution.findings.warn(
-            resolution.given["model_id"], "the endpoint will need the network to download the model"
-        )
-    for name in ("hf_token", "api_key"):
-        if name in resolution.given and not resolution.given[name].source.startswith("environment"):
-            resolution.findings.warn(
-                resolution.given[name], f"option.{name} travels in the package"
-            )
+def require_sound(resolution: Resolution) -> None:
+    """Add what matters only on an endpoint, show the findings, and stop at any error."""
+    settings, given, findings = resolution.settings, resolution.given, resolution.findings
+    if "model_id" in given and not settings.model.startswith(("s3://", "/")):
+        findings.warn(given["model_id"], "the endpoint will need the network to download the model")
+    for name in ("hf_token", "api_key", "admin_key"):
+        if name in given and not given[name].source.startswith("environment"):
+            findings.warn(given[name], f"option.{name} travels in the package")
     report_findings(resolution)
-    if resolution.findings.errors:
+    if findings.errors:
         raise LoadError("the settings have errors; nothing was done")
+
+
+def packaged_properties(resolution: Resolution) -> bytes:
+    file = resolution.settings.model_dir / FILE_NAME
+    lines = pinning.pins(resolution.entries, resolution.settings)
+    return pinning.pinned(file.read_bytes() if file.is_file() else b"", lines)
 
 
 def package(
@@ -45,16 +49,24 @@ def package(
         list[str] | None, typer.Option(help="The image's Python; repeatable. [3.12 and 3.13]")
     ] = None,
     machine: Annotated[str, typer.Option(help="The instance's processor.")] = "x86_64",
+    env: Env = None,
+    env_file: EnvFile = None,
 ) -> None:
-    """Build model data that runs on a stock LMI image, with no network."""
+    """Build model data that runs on a stock LMI image, with no network.
+
+    Pass the variables that the endpoint will have, if they choose the mode or a parallel degree.
+    """
     from rich.console import Console
     from rich.progress import Progress
 
-    require_sound(model_dir, VARIABLES)
+    variables = {**VARIABLES, **read_variables(env_file, env)}
+    resolution = inspect(model_dir, None, variables, packaged=True, model_may_follow=True)
+    require_sound(resolution)
     with Progress(console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("Packing", total=None)
         archive.build(
             model_dir,
+            packaged_properties(resolution),
             output,
             python or archive.DEFAULT_PYTHONS,
             machine,

@@ -59,7 +59,7 @@ def serve(
     def ready() -> None:
         progress.stop()
         print(
-            f"\nSlotwise is serving on {url}. Try:\n\n"
+            f"\nSlotwise is serving on {url}. Open that in a browser, or try:\n\n"
             f"curl {url}/invocations{key} -H 'Content-Type: application/json' -d '{_EXAMPLE}'\n",
             flush=True,
         )

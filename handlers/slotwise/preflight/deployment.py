@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from slotwise.settings import mode, parallel
+from slotwise.settings import keys, mode, parallel
 from slotwise.settings.resolve import Resolution
 from slotwise.settings.traps import ADAPTER_RACE, ENTRY_POINT, HEADLESS, MPI_EDIT
 
@@ -56,7 +56,25 @@ def _check_spare_slots(resolution: Resolution) -> None:
         )
 
 
-def check_deployment(resolution: Resolution, variables: Mapping[str, str]) -> None:
+def _check_javas_defaults(resolution: Resolution) -> None:
+    """Java picks async mode only if it finds the model's config, and that names a generator."""
+    settings, given = resolution.settings, resolution.given
+    if settings.mode != "async" or mode.is_true(resolution.entries, "option.async_mode"):
+        return
+    model = given.get("model_id")
+    is_unseen = model and (model.name != "model_id" or settings.model != model.value)
+    cause = model if is_unseen else given.get("hf_token")
+    if settings.pools:
+        cause = given["task"]
+    if cause:
+        resolution.findings.warn(
+            cause,
+            f"with this {cause.key}, DJL may not choose async mode; package the model, or set "
+            "option.rolling_batch=disable and option.async_mode=true",
+        )
+
+
+def check_deployment(resolution: Resolution, variables: Mapping[str, str], packaged: bool) -> None:
     """Find what goes wrong only under DJL."""
     settings, decision, findings = resolution.settings, resolution.decision, resolution.findings
     entries = resolution.entries
@@ -102,13 +120,15 @@ def check_deployment(resolution: Resolution, variables: Mapping[str, str]) -> No
         findings.warn(
             None, "on a CPU, DJL may start two workers with a model each; set maxWorkers=1"
         )
-    retries = ("retry_threshold", "option.retry_threshold")
-    if not (entries.keys() & retries or variables.get("SERVING_RETRY_THRESHOLD")):
-        findings.warn(
-            None,
-            "after one restart of its worker, DJL marks the model failed for good; "
-            "set retry_threshold=10",
-        )
+    for entry in entries.values():
+        if entry.name == "retry_threshold" and entry.value == "0":
+            findings.warn(
+                entry, f"with {entry}, one restart of the worker fails the model for good"
+            )
+        if entry.name in keys.NEURON.split():
+            findings.error(entry, f"{entry.key} is for Neuron, on which Slotwise does not run")
+    if not packaged:
+        _check_javas_defaults(resolution)
     has_files = any(
         (settings.model_dir / name).is_file() for name in ("serving.properties", "config.json")
     )

@@ -8,7 +8,9 @@ from slotwise.adapters.files import BadAdapterError, weights_file
 from slotwise.adapters.vetting import unused_code_warning, unused_template_warning, vet
 from slotwise.common.errors import LoadError
 from slotwise.preflight.deployment import check_deployment
-from slotwise.settings import mode, sources, traps
+from slotwise.preflight.model_py import check_model_py
+from slotwise.preflight.weights import check_weights, missing_weights
+from slotwise.settings import mode, refusals, sources, traps
 from slotwise.settings.findings import Entry, Findings
 from slotwise.settings.load import locate
 from slotwise.settings.model import EngineName, find_adapters
@@ -32,16 +34,48 @@ def _check_adapters(resolution: Resolution) -> None:
                 findings.warn(source, warning)
             if settings.adapter_code == "none" and (folder / "model.py").exists():
                 findings.warn(source, unused_code_warning(settings))
+            else:
+                check_model_py(folder, settings, of_adapter=True)
         except (BadAdapterError, OSError, LoadError) as error:
             findings.error(source, f"the adapter is unusable: {error}")
 
 
+def _check_directory(resolution: Resolution, model_may_follow: bool) -> None:
+    settings, findings = resolution.settings, resolution.findings
+    refusals.check_named_files(settings, resolution.given, findings)
+    if problem := refusals.missing_model(settings) or missing_weights(settings):
+        (findings.warn if model_may_follow else findings.error)(None, problem)
+    point = resolution.entries.get("option.entryPoint")
+    if point and point.value.endswith(".py") and not (settings.model_dir / point.value).is_file():
+        findings.error(point, f"{point} names a file that the model directory lacks")
+    if (settings.model_dir / "requirements.txt").is_file():
+        findings.warn(
+            "requirements.txt",
+            "DJL installs it over the image's own packages, torch and vLLM included; "
+            "remove it unless model.py needs it",
+        )
+    try:
+        check_model_py(settings.model_dir, settings)
+    except LoadError as error:
+        findings.error("model.py", str(error))
+    if settings.peft_folder:
+        try:
+            vet(settings.peft_folder, settings, Checkpoint.open(settings.model, settings.revision))
+        except BadAdapterError as error:
+            findings.error(None, f"option.model_id is an adapter that is unusable: {error}")
+
+
 def inspect(
-    path: Path | None, env_file: Path | None, variables: Mapping[str, str], packaged: bool = False
+    path: Path | None,
+    env_file: Path | None,
+    variables: Mapping[str, str],
+    packaged: bool = False,
+    model_may_follow: bool = False,
 ) -> Resolution:
     """Predict what the LMI image would make of a model directory, a file or variables alone.
 
     `packaged` judges it as `slotwise package` will leave it, with the entry point set.
+    `model_may_follow` means that the weights, or a variable that names them, can be added later.
     """
     findings = Findings()
     if env_file:
@@ -59,6 +93,9 @@ def inspect(
     resolution = resolve(entries, mode.predict(entries), model_dir, findings, fallback=fallback)
     if not unreadable:
         traps.check_reading(entries, findings)
-        check_deployment(resolution, variables)
+        check_deployment(resolution, variables, packaged)
+        check_weights(resolution, variables.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1")
         _check_adapters(resolution)
+        if path and path.is_dir():
+            _check_directory(resolution, model_may_follow)
     return resolution

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -14,21 +13,11 @@ from pathlib import Path
 import slotwise
 from slotwise.common.errors import LoadError
 from slotwise.settings.sources import FILE_NAME
-from slotwise.settings.traps import ENTRY_POINT
 
 # The handler's other imports (pydantic, numpy, prometheus_client, transformers) come with vLLM.
 _NOT_IN_THE_IMAGE = ("orjson>=3.9",)
 DEFAULT_PYTHONS = ("3.12", "3.13")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".engine")
-_ENTRY_POINT_LINE = re.compile(rb"^[ \t]*option\.entryPoint[ \t=:][^\r\n]*", re.MULTILINE)
-
-
-def with_entry_point(properties: bytes) -> bytes:
-    """Point DJL at Slotwise. The file must say so, since it wins over any variable."""
-    line = f"option.entryPoint={ENTRY_POINT}".encode()
-    changed, count = _ENTRY_POINT_LINE.subn(line, properties)
-    # First, where no trailing backslash can swallow it.
-    return changed if count else line + b"\n" + properties
 
 
 def _download(target: Path, pythons: Sequence[str], machine: str) -> None:
@@ -83,6 +72,7 @@ def _readable_by_all(member: tarfile.TarInfo) -> tarfile.TarInfo:
 
 def build(
     model_dir: Path,
+    properties: bytes,
     output: Path,
     pythons: Sequence[str] = DEFAULT_PYTHONS,
     machine: str = "x86_64",
@@ -94,10 +84,9 @@ def build(
     if not as_archive and output.exists() and (output.is_file() or any(output.iterdir())):
         raise LoadError(f"{output} is not an empty folder; remove it, or choose another --output")
     with tempfile.TemporaryDirectory() as temporary:
-        staging, properties = Path(temporary), model_dir / FILE_NAME
+        staging = Path(temporary)
         _download(staging / "slotwise" / "_vendor", pythons, machine)
-        written = properties.read_bytes() if properties.is_file() else b"engine=Python\n"
-        (staging / FILE_NAME).write_bytes(with_entry_point(written))
+        (staging / FILE_NAME).write_bytes(properties)
         contents = _contents(model_dir, staging, output, weights=as_archive)
         done, total = 0, sum(file.stat().st_size for file in contents.values())
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -1,19 +1,32 @@
 """The SageMaker calls that create an endpoint, or update one while keeping what is not changed."""
 
+import re
 import time
+import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
 from slotwise.common.errors import LoadError
 from slotwise.common.types import Json
-from slotwise.sagemaker.environment import VARIABLES
+from slotwise.sagemaker import calls
+from slotwise.sagemaker.calls import Call
+from slotwise.sagemaker.environment import (
+    JAVA_ARGUMENTS,
+    LONGEST_ASYNC_CALL,
+    POOL_PROPERTY,
+    READ_TIMEOUT,
+    VARIABLES,
+)
 
-SECTIONS = ("Model", "Container", "EndpointConfig", "Variant", "Endpoint")
-_BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack")
-_POLL_SECONDS = 15
+SECTIONS = ("Model", "Container", "EndpointConfig", "Variant", "Endpoint", "Component")
 START_UP = "ContainerStartupHealthCheckTimeoutInSeconds"
+DOWNLOAD = "ModelDataDownloadTimeoutInSeconds"
 USUAL_START_UP = 1200  # the LMI image's own limit for loading a model
 LONGEST_START_UP = 3600  # the most that SageMaker accepts
+STAMP = r"\d{8}-\d{6}-[0-9a-f]{4}"
+_LONGEST_PREFIX = 42  # of a name that, with a stamp, has SageMaker's 63 characters
+_CUDA_13_AMI = "al2023-ami-sagemaker-inference-gpu-4-1"
+_HAS_OWN_DISK = re.compile(r"ml\.(g[5-7]|p[5-6]|[a-z]+\d+[a-z]*d)")
 
 
 @dataclass
@@ -26,56 +39,98 @@ class EndpointSpec:
     role: str | None = None
     instance_type: str | None = None
     instance_count: int | None = None
+    ami: str | None = None
     variables: dict[str, str] = field(default_factory=dict)
     extra: dict[str, Json] = field(default_factory=dict)
+
+    def more(self, section: str) -> Json:
+        return self.extra.get(section, {})
 
 
 @dataclass
 class Current:
-    model: Json = field(default_factory=dict)
+    """What exists. `model` and `config` have only the fields that their create calls take."""
+
+    endpoint: Json = field(default_factory=dict)
     config: Json = field(default_factory=dict)
+    model: Json = field(default_factory=dict)
 
     @property
-    def variables(self) -> dict[str, str]:
-        return dict(self.model.get("PrimaryContainer", {}).get("Environment", {}))
+    def container(self) -> Json:
+        return dict(self.model.get("PrimaryContainer", {}))
+
+    @property
+    def variant(self) -> Json:
+        return dict(self.config.get("ProductionVariants", [{}])[0])
 
 
-def _inputs_only(client: Any, operation: str, described: Json) -> Json:
-    """Keep the fields of a description that the matching create call takes."""
-    members = client.meta.service_model.operation_model(operation).input_shape.members
+def new_stamp() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:4]}"
+
+
+def name_prefix(endpoint: str) -> str:
+    return endpoint[:_LONGEST_PREFIX].rstrip("-") + "-"
+
+
+def _for_creating(client: Any, kind: str, described: Json) -> Json:
+    """Keep the fields of a description that the matching create call takes, and add its tags."""
+    members = client.meta.service_model.operation_model(f"Create{kind}").input_shape.members
+    try:
+        tags = client.list_tags(ResourceArn=described[f"{kind}Arn"])["Tags"]
+    except client.exceptions.ClientError:  # a role may deploy without being allowed to list tags
+        tags = []
+    described = {**described, "Tags": [tag for tag in tags if not tag["Key"].startswith("aws:")]}
     return {name: value for name, value in described.items() if name in members and value}
 
 
-def describe(client: Any, name: str) -> Current | None:
-    try:
-        endpoint = client.describe_endpoint(EndpointName=name)
-    except client.exceptions.ClientError as error:
-        if "could not find" in str(error).lower():
-            return None
-        raise
+def describe_model(client: Any, name: str) -> Json:
+    model = client.describe_model(ModelName=name)
+    container, *others = model.pop("Containers", None) or [model.get("PrimaryContainer")]
+    if others or not container:
+        raise LoadError(f"the model {name} has several containers; update it with AWS's own tools")
+    if container.get("ModelDataUrl"):  # a description may have both, and a new model may not
+        container.pop("ModelDataSource", None)
+    container.get("ModelDataSource", {}).get("S3DataSource", {}).pop("ETag", None)
+    return _for_creating(client, "Model", {**model, "PrimaryContainer": container})
+
+
+def describe(client: Any, name: str) -> Current:
+    endpoint = calls.describe(client, "describe_endpoint", EndpointName=name)
+    if endpoint is None:
+        return Current()
     if (status := endpoint["EndpointStatus"]) not in ("InService", "UpdateRollbackFailed"):
         fix = "delete it first" if status == "Failed" else "wait until it is in service"
         raise LoadError(f"the endpoint {name} is {status}; {fix}")
     config = client.describe_endpoint_config(EndpointConfigName=endpoint["EndpointConfigName"])
     variant, *others = config["ProductionVariants"]
-    model = client.describe_model(ModelName=variant["ModelName"]) if "ModelName" in variant else {}
-    containers = model.pop("Containers", None) or [model.get("PrimaryContainer")]
-    if others or len(containers) != 1 or not containers[0]:
-        raise LoadError(
-            f"the endpoint {name} has several variants, containers or inference components; "
-            "update it with AWS's own tools"
-        )
+    if others:
+        raise LoadError(f"the endpoint {name} has several variants; update it with AWS's own tools")
     # Scaling changes these without touching the config, and an update must not undo it.
     live = (endpoint.get("ProductionVariants") or [{}])[0]
     if count := live.get("DesiredInstanceCount") or live.get("CurrentInstanceCount"):
         variant["InitialInstanceCount"] = count
-    return Current(
-        _inputs_only(client, "CreateModel", {**model, "PrimaryContainer": containers[0]}),
-        _inputs_only(client, "CreateEndpointConfig", config),
-    )
+    model = describe_model(client, variant["ModelName"]) if "ModelName" in variant else {}
+    return Current(endpoint, _for_creating(client, "EndpointConfig", config), model)
 
 
-def _merged(*layers: Json) -> Json:
+def refuse_change_under_scaling(scaling: Any, spec: EndpointSpec, current: Current) -> None:
+    if not current.endpoint or spec.instance_type in (None, current.variant.get("InstanceType")):
+        return
+    variant = f"endpoint/{spec.name}/variant/{current.variant['VariantName']}"
+    try:
+        found = scaling.describe_scalable_targets(
+            ServiceNamespace="sagemaker", ResourceIds=[variant]
+        )
+    except scaling.exceptions.ClientError:  # SageMaker will then say so itself
+        return
+    if found["ScalableTargets"]:
+        raise LoadError(
+            f"the instance type cannot change while {variant} is an auto scaling target; "
+            "deregister it first, and register it again afterwards"
+        )
+
+
+def merged(*layers: Json) -> Json:
     """Lay each over the last. Objects merge, and a null removes."""
     result: Json = {}
     for layer in layers:
@@ -83,7 +138,7 @@ def _merged(*layers: Json) -> Json:
             if value is None:
                 result.pop(name, None)
             elif isinstance(value, dict):
-                result[name] = _merged(result.get(name) or {}, value)
+                result[name] = merged(result.get(name) or {}, value)
             else:
                 result[name] = value
     return result
@@ -93,100 +148,115 @@ def _given(**values: Any) -> Json:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _data(uri: str | None) -> Json:
-    if uri is None:
-        return {}
-    if not uri.endswith("/"):
-        return {"ModelDataUrl": uri, "ModelDataSource": None}
-    source = {"S3Uri": uri, "S3DataType": "S3Prefix", "CompressionType": "None"}
-    return {"ModelDataUrl": None, "ModelDataSource": {"S3DataSource": source}}
+def data_of(container: Json) -> str | None:
+    source = container.get("ModelDataSource", {}).get("S3DataSource", {})
+    return container.get("ModelDataUrl") or source.get("S3Uri") or None
 
 
-def environment(spec: EndpointSpec, current: Current | None) -> dict[str, str]:
-    """Return the container's variables. An empty value removes one."""
-    kept = current.variables if current else {}
-    extra = spec.extra.get("Container", {}).get("Environment") or {}
-    entry_point = {"OPTION_ENTRYPOINT": VARIABLES["OPTION_ENTRYPOINT"]} if spec.model_data else {}
-    merged = {**VARIABLES, **kept, **entry_point, **extra, **spec.variables}
-    return {name: value for name, value in merged.items() if value}
+def is_async(spec: EndpointSpec, current: Current) -> bool:
+    return "AsyncInferenceConfig" in merged(current.config, spec.more("EndpointConfig"))
 
 
-def _start_up(variant: Json, loading_timeout: int) -> Json:
-    """Give the container as long to start as DJL gives the model to load, but never less time."""
-    wanted = min(loading_timeout, LONGEST_START_UP)
-    if "ServerlessConfig" in variant or wanted <= variant.get(START_UP, USUAL_START_UP):
-        return {}
-    return {START_UP: wanted}
+def _environment(spec: EndpointSpec, current: Current) -> dict[str, str]:
+    """An empty value removes a variable. Another handler's endpoint gets none of Slotwise's."""
+    kept = current.container.get("Environment", {})
+    asked = {**(spec.more("Container").get("Environment") or {}), **spec.variables}
+    variables, entry_point = {**kept, **asked}, VARIABLES["OPTION_ENTRYPOINT"]
+    if spec.model_data or not current.model or variables.get("OPTION_ENTRYPOINT") == entry_point:
+        variables = {**VARIABLES, **kept, "OPTION_ENTRYPOINT": entry_point, **asked}
+        if is_async(spec, current) and variables[READ_TIMEOUT] == VARIABLES[READ_TIMEOUT]:
+            variables[READ_TIMEOUT] = asked.get(READ_TIMEOUT, str(LONGEST_ASYNC_CALL))
+        if variables[JAVA_ARGUMENTS] and POOL_PROPERTY not in variables[JAVA_ARGUMENTS]:
+            variables[JAVA_ARGUMENTS] += f" {VARIABLES[JAVA_ARGUMENTS]}"
+    return {name: value for name, value in variables.items() if value}
 
 
-def plan(
-    spec: EndpointSpec, current: Current | None, stamp: str, loading_timeout: int = 0
-) -> list[tuple[str, Json]]:
-    """Return the calls to make, as boto3's method names with their arguments.
+def new_model(spec: EndpointSpec, current: Current, stamp: str) -> Json:
+    container = current.container
+    if spec.model_data:
+        container = merged(container, {"ModelDataUrl": None, "ModelDataSource": None})
+        if spec.model_data.endswith("/"):
+            source = {"S3Uri": spec.model_data, "S3DataType": "S3Prefix", "CompressionType": "None"}
+            container["ModelDataSource"] = {"S3DataSource": source}
+        else:
+            container["ModelDataUrl"] = spec.model_data
+    container = merged(container, spec.more("Container"), _given(Image=spec.image))
+    container["Environment"] = _environment(spec, current)
+    model = merged(current.model, spec.more("Model"), _given(ExecutionRoleArn=spec.role))
+    return {**model, "ModelName": name_prefix(spec.name) + stamp, "PrimaryContainer": container}
 
-    `loading_timeout` is DJL's limit in seconds, or 0 if the settings do not name one.
-    """
-    extra = {section: spec.extra.get(section, {}) for section in SECTIONS}
-    old = current or Current()
-    name = f"{spec.name[: 62 - len(stamp)].rstrip('-')}-{stamp}"
-    container = _merged(
-        old.model.get("PrimaryContainer", {}),
-        extra["Container"],
-        _given(Image=spec.image),
-        _data(spec.model_data),
+
+def new_variant(spec: EndpointSpec, current: Current, model: Json) -> Json:
+    """Return the variant without its model and its time limits."""
+    asked = _given(
+        InstanceType=spec.instance_type,
+        InitialInstanceCount=spec.instance_count,
+        InferenceAmiVersion=spec.ami,
     )
-    container["Environment"] = environment(spec, current)
-    model = _merged(old.model, extra["Model"], _given(ExecutionRoleArn=spec.role))
-    model.update(ModelName=name, PrimaryContainer=container)
-    defaults = {
-        "VariantName": "AllTraffic",
-        "InitialInstanceCount": 1,
-        START_UP: USUAL_START_UP,
-    }
-    kept = old.config.get("ProductionVariants", [defaults])[0]
-    variant = _merged(
-        kept,
-        _start_up(kept, loading_timeout),
-        extra["Variant"],
-        _given(InstanceType=spec.instance_type, InitialInstanceCount=spec.instance_count),
-        {"ModelName": name},
-    )
-    config = _merged(old.config, extra["EndpointConfig"])
-    config.update(EndpointConfigName=name, ProductionVariants=[variant])
+    kept = current.variant or {"VariantName": "AllTraffic", "InitialInstanceCount": 1}
+    variant = merged(kept, spec.more("Variant"), asked)
+    image, instance_type = model["PrimaryContainer"].get("Image"), variant.get("InstanceType", "")
     needed = {
-        "--image": container.get("Image"),
+        "--image": image,
         "--role": model.get("ExecutionRoleArn"),
-        "--instance-type": variant.get("InstanceType") or variant.get("ServerlessConfig"),
+        "--instance-type": instance_type or variant.get("ServerlessConfig"),
     }
     if missing := [flag for flag, value in needed.items() if not value]:
         raise LoadError(f"a new endpoint needs {', '.join(missing)}")
-    endpoint = {**extra["Endpoint"], "EndpointName": spec.name, "EndpointConfigName": name}
-    return [
-        ("create_model", model),
-        ("create_endpoint_config", config),
-        ("update_endpoint" if current else "create_endpoint", endpoint),
-    ]
+    if _HAS_OWN_DISK.match(instance_type) and "VolumeSizeInGB" in variant:
+        raise LoadError(f"{instance_type} has a disk of its own; remove Variant.VolumeSizeInGB")
+    # The default driver is too old for CUDA 13, and an image for CUDA 12 may hang on the new one.
+    is_chosen = spec.ami or "InferenceAmiVersion" in spec.more("Variant")
+    is_changed = spec.image or spec.instance_type
+    if is_changed and not is_chosen and instance_type.startswith(("ml.g", "ml.p")):
+        if re.search(r":.*cu13\d", image):
+            variant["InferenceAmiVersion"] = _CUDA_13_AMI
+        elif re.search(r":.*cu12\d", image) and variant.get("InferenceAmiVersion") == _CUDA_13_AMI:
+            del variant["InferenceAmiVersion"]
+    return variant
 
 
-def validate(client: Any, calls: list[tuple[str, Json]]) -> None:
-    """Find a misspelt field before anything is uploaded or created."""
-    from botocore.validate import validate_parameters
+def time_limits(kept: Json, start_up: int) -> Json:
+    """Give the container at least `start_up` seconds to start, but never less than it has."""
+    wanted = max(min(start_up, LONGEST_START_UP), kept.get(START_UP, USUAL_START_UP))
+    return {START_UP: wanted, DOWNLOAD: kept.get(DOWNLOAD, LONGEST_START_UP)}
 
-    for method, arguments in calls:
-        operation = client.meta.service_model.operation_model(
-            client.meta.method_to_api_mapping[method]
-        )
-        validate_parameters(arguments, operation.input_shape)
+
+def endpoint_calls(spec: EndpointSpec, current: Current, name: str, config: Json) -> list[Call]:
+    """`config` has the fields of the endpoint config that are not simply kept."""
+    config = {**merged(current.config, spec.more("EndpointConfig")), **config}
+    create: Call = ("create_endpoint_config", {**config, "EndpointConfigName": name})
+    endpoint = {**spec.more("Endpoint"), "EndpointName": spec.name, "EndpointConfigName": name}
+    if not current.endpoint:
+        return [create, ("create_endpoint", endpoint)]
+    if current.endpoint.get("LastDeploymentConfig") and "DeploymentConfig" not in endpoint:
+        endpoint.setdefault("RetainDeploymentConfig", True)  # its canary and its rollback alarms
+    tags = {"ResourceArn": current.endpoint["EndpointArn"], "Tags": endpoint.pop("Tags", None)}
+    tagging: list[Call] = [("add_tags", tags)] if tags["Tags"] else []
+    return [create, *tagging, ("update_endpoint", endpoint)]
+
+
+def plan(
+    spec: EndpointSpec, current: Current, model: Json, variant: Json, start_up: int
+) -> list[Call]:
+    variant = {**variant, "ModelName": model["ModelName"]}
+    if "ServerlessConfig" not in variant:
+        variant = merged(variant, time_limits(variant, start_up))
+        variant.update({k: v for k, v in spec.more("Variant").items() if k == START_UP and v})
+    config = {"ProductionVariants": [variant]}
+    return [("create_model", model), *endpoint_calls(spec, current, model["ModelName"], config)]
 
 
 def wait(client: Any, name: str, config_name: str, timeout: float) -> None:
-    deadline = time.monotonic() + timeout
-    while (endpoint := client.describe_endpoint(EndpointName=name))["EndpointStatus"] in _BUSY:
-        if time.monotonic() > deadline:
-            raise LoadError(f"time is up, and the endpoint is still {endpoint['EndpointStatus']}")
-        time.sleep(_POLL_SECONDS)
+    def is_new(endpoint: Json) -> bool:
+        return bool(endpoint["EndpointConfigName"] == config_name)
+
+    endpoint = calls.settle(
+        lambda: client.describe_endpoint(EndpointName=name), "EndpointStatus", is_new, timeout
+    )
+    assert endpoint
     # A failed update rolls back and is in service again, on its old config.
-    if endpoint["EndpointStatus"] != "InService" or endpoint["EndpointConfigName"] != config_name:
+    if endpoint["EndpointStatus"] != "InService" or not is_new(endpoint):
         reason = endpoint.get("FailureReason") or endpoint["EndpointStatus"]
         raise LoadError(
             f"the deployment failed: {reason}\n"

@@ -19,7 +19,7 @@ def records(parts: Iterable[bytes]) -> Iterator[Any]:
 def _decoded(lines: list[bytes]) -> Iterator[Any]:
     for line in lines:
         line = line.removeprefix(b"data:").strip()
-        if line and line != b"[DONE]" and not line.startswith(b":"):
+        if line and line != b"[DONE]" and not line.startswith((b":", b"event: ")):
             try:
                 yield json.loads(line)
             except ValueError:

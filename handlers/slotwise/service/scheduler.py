@@ -77,6 +77,9 @@ class Scheduler:
         self._queues: dict[_Lane, list[_Ticket]] = {}  # each is a heap, and none is empty
         self._arrivals, self._starts = itertools.count(), itertools.count()
         self._running: Counter[int] = Counter()  # by priority
+        # Each running sequence has the lowest slot that was free when it started, by its key.
+        self.slots: dict[str, int] = {}
+        self._free_slots: list[int] = []  # a heap
 
     @contextlib.asynccontextmanager
     async def place(
@@ -133,12 +136,15 @@ class Scheduler:
         if self._is_quiet(lane.tenant):
             sequence.queue_position -= 2 * self._places
         self._running[sequence.priority] += 1
+        free = self._free_slots
+        self.slots[sequence.key] = heapq.heappop(free) if free else len(self.slots)
         self.tenants.note_start(lane.tenant, sequence.prompt_length)
         if lane.entry:
             lane.entry.running += 1
             self._residency.note_use(lane.entry)
 
     def _end(self, lane: _Lane, sequence: Sequence) -> None:
+        heapq.heappush(self._free_slots, self.slots.pop(sequence.key))
         self._running[sequence.priority] -= 1
         if not self._running[sequence.priority]:
             del self._running[sequence.priority]

@@ -51,8 +51,8 @@ class Service:
         self._intake = Intake(settings, adapters, code, self._workers)
         self._admission = Admission(engine.info, settings)
         self._constraints = ConstraintGuard(engine.info.constraint_libraries)
-        batch_size = engine.info.batch_size or settings.batch_size
-        self.scheduler = Scheduler(settings, batch_size, adapters.residency)
+        self.batch_size = engine.info.batch_size or settings.batch_size
+        self.scheduler = Scheduler(settings, self.batch_size, adapters.residency)
         self._pacer = Pacer(settings.max_stream_delay)
         self._live: set[LiveRequest] = set()
         self._pending = Pending(settings)
@@ -79,6 +79,10 @@ class Service:
         if self.settings.request_timeout:
             live.expire_after(self.settings.request_timeout)
         return live
+
+    @property
+    def pending(self) -> list[LiveRequest]:
+        return list(self._pending)
 
     def stop_all(self, error: RequestError) -> None:
         for live in list(self._live):

@@ -49,6 +49,7 @@ TRTLLM_ALIASES = {
     "enable_trt_overlap": "enable_overlap_scheduler",
 }
 
+NEURON = "n_positions unroll compiled_graph_path neuron_optimize_level context_length_estimate"
 _SPECULATION = (
     "speculation stays off; to turn it on, write "
     'option.speculative_config={"model": "DRAFT_MODEL", "num_speculative_tokens": 4}'
@@ -83,10 +84,7 @@ DEAD = {
         rotary_scaling_factor baichuan_model_version chatglm_model_version gpt_model_version""",
         BUILD_TIME,
     ),
-    **_each(
-        "n_positions unroll compiled_graph_path neuron_optimize_level context_length_estimate",
-        "Neuron is not supported",
-    ),
+    **_each(NEURON, "Neuron is not supported"),
     "adapters": "adapters load from the model directory's adapters/ folder; remove it",
     "max_new_tokens": "send max_new_tokens in each request",
     "stop_sequence": "send stop_sequences in each request",

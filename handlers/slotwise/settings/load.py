@@ -8,13 +8,14 @@ from typing import Any
 
 from slotwise.common import logs
 from slotwise.common.errors import LoadError
-from slotwise.settings import mode, parallel, sources, traps
+from slotwise.settings import mode, parallel, refusals, sources, traps
 from slotwise.settings.findings import Entry, Findings
 from slotwise.settings.model import Settings
 from slotwise.settings.resolve import Resolution, first_installed, resolve
 
 
 def _accept(resolution: Resolution) -> Settings:
+    refusals.check_named_files(resolution.settings, resolution.given, resolution.findings)
     logs.configure(as_json=resolution.settings.log_format == "json")
     for finding in resolution.findings:
         if finding.level == "warning":
@@ -111,7 +112,6 @@ def for_native_host(path: Path, variables: Mapping[str, str]) -> Settings:
     decision = mode.predict(entries)
     resolution = resolve(entries, decision, model_dir, findings, fallback=first_installed())
     traps.check_reading(entries, findings)
-    has_weights = any((model_dir / name).is_file() for name in ("config.json", "params.json"))
-    if not (resolution.settings.model_id or has_weights or findings.errors):
-        findings.error(None, f"{model_dir} has no config.json; set option.model_id")
+    if not findings.errors and (problem := refusals.missing_model(resolution.settings)):
+        findings.error(str(model_dir), problem)
     return _accept(resolution)

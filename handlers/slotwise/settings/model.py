@@ -224,10 +224,10 @@ class Options(BaseModel):
         20, "Native host: seconds that running requests get after SIGTERM.", ge=0
     )
     api_key: SecretStr | None = _about(
-        None, "Native host: the bearer token for every route but `/ping` and `/health`."
+        None, "Native host: the bearer token for every route but `/ping`, `/health` and the page."
     )
     admin_key: SecretStr | None = _about(
-        None, "Native host: the bearer token for the `/adapters` routes, in place of `api_key`."
+        None, "Native host: the bearer token for `/adapters` and `/batch`, in place of `api_key`."
     )
     allowed_origins: Annotated[str | None, AfterValidator(_word_list)] = _about(
         None, "Native host: origins, comma-separated, whose web pages may call it (CORS)."

@@ -10,7 +10,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from slotwise.common.errors import LoadError, nearest
-from slotwise.settings import keys, parallel, peft
+from slotwise.settings import keys, parallel, peft, refusals
 from slotwise.settings.engine_keys import PACKAGES, engine_keys, package_folder, type_problem
 from slotwise.settings.findings import Entry, Findings
 from slotwise.settings.mode import Decision
@@ -125,6 +125,11 @@ class _Resolver:
             return f"{key} has no effect: serving.properties starts with a byte-order mark"
         if (name, self.engine) == ("quantization", "trtllm"):
             return f"{key} has no effect: {keys.BUILD_TIME}"
+        if re.fullmatch(r"[A-Z]+(_[A-Z\d]+)+", entry.key):
+            return (
+                f"{key} has no effect in this file: it is an environment variable; "
+                f"set it on the container, such as with slotwise deploy --env {key}=VALUE"
+            )
         if name in keys.DEAD:
             return f"{key} has no effect: {keys.DEAD[name]}"
         for engine in PACKAGES:
@@ -285,4 +290,5 @@ def resolve(
     _check_together(resolution)
     _check_task(resolution)
     _check_hosts(resolution)
+    refusals.check_engine_keys(settings, given, findings)
     return resolution

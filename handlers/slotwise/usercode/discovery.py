@@ -5,12 +5,13 @@ import inspect
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from slotwise.common.errors import LoadError, describe
+from slotwise.settings.model import Settings
 from slotwise.usercode.marks import MARK
 
 Function = Callable[..., Any]
@@ -66,9 +67,13 @@ def _own_modules(folder: Path) -> Iterator[None]:
 def discover_for_adapter(folder: Path) -> dict[str, Function]:
     with _own_modules(folder):
         found = discover(folder)
-    if "handle" in found:
-        raise LoadError(f"an adapter's model.py cannot define handle; {_USE_HOOKS}")
+    check_adapter_roles(found)
     return found
+
+
+def check_adapter_roles(roles: Collection[str]) -> None:
+    if "handle" in roles:
+        raise LoadError(f"an adapter's model.py cannot define handle; {_USE_HOOKS}")
 
 
 def _role(name: str, function: Function, named_formatter: str | None) -> str | None:
@@ -106,8 +111,12 @@ def _check_form(role: str, name: str, function: Function) -> None:
 def discover(folder: Path, named_formatter: str | None = None) -> dict[str, Function]:
     """Return the functions of `folder`/model.py by their role."""
     file = folder / "model.py"
+    return by_role(vars(_import(file)) if file.is_file() else {}, named_formatter)
+
+
+def by_role(names: dict[str, Any], named_formatter: str | None) -> dict[str, Function]:
     found: dict[str, Function] = {}
-    for name, function in vars(_import(file)).items() if file.is_file() else ():
+    for name, function in names.items():
         if callable(function) and (role := _role(name, function, named_formatter)):
             if found.setdefault(role, function) is not function:
                 raise LoadError(f"model.py has two {role} functions; keep one")
@@ -129,3 +138,22 @@ def first_annotation(function: Function) -> str:
     if annotation is inspect.Parameter.empty:
         return ""
     return str(getattr(annotation, "__name__", annotation)).rpartition(".")[2]
+
+
+def check_roles(roles: Collection[str], settings: Settings) -> None:
+    """Refuse a function that these settings would never call."""
+    if "handle" in roles:
+        if settings.mode != "async":
+            raise LoadError("model.py defines handle, which is called only in async mode")
+        if settings.properties.get("entryPoint", "").endswith(".py"):
+            raise LoadError(
+                "model.py defines handle and is also the entry point; "
+                "set option.entryPoint=slotwise.handler, and return None to pass a request on"
+            )
+    if "logits_processor" in roles and settings.pools:
+        raise LoadError("model.py's logits_processor needs a model that generates text")
+    if "logits_processor" in roles and settings.engine != "torch":
+        raise LoadError(
+            f"model.py's logits_processor needs the torch engine, not {settings.engine}; "
+            "on vLLM, name a class in option.logits_processors"
+        )

@@ -1,6 +1,6 @@
 """Turns a folder's model.py into the UserCode that the service calls."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 
 from slotwise.common.errors import LoadError
@@ -10,25 +10,16 @@ from slotwise.protocol.dialect import UserCode
 from slotwise.protocol.engine import EngineInfo
 from slotwise.settings.model import Settings
 from slotwise.usercode import djl_classes, rolling, wrappers
-from slotwise.usercode.discovery import Function, discover_for_adapter, first_annotation
+from slotwise.usercode.discovery import (
+    Function,
+    check_roles,
+    discover_for_adapter,
+    first_annotation,
+)
 from slotwise.usercode.guard import guarded
 from slotwise.usercode.own_handle import OwnHandle
 
 _ROLLING_TYPES = ("Input", "TextGenerationOutput", "RequestOutput")
-
-
-def check_roles(roles: Collection[str], settings: Settings) -> None:
-    """Refuse a function that these settings would never call."""
-    if "handle" in roles:
-        if settings.mode != "async":
-            raise LoadError("model.py defines handle, which is called only in async mode")
-        if settings.properties.get("entryPoint", "").endswith(".py"):
-            raise LoadError(
-                "model.py defines handle and is also the entry point; "
-                "set option.entryPoint=slotwise.handler, and return None to pass a request on"
-            )
-    if "logits_processor" in roles and settings.pools:
-        raise LoadError("model.py's logits_processor needs a model that generates text")
 
 
 class CodeLoader:
@@ -43,7 +34,9 @@ class CodeLoader:
         self._adapter_names = adapter_names
 
     def __call__(self, folder: Path) -> UserCode | None:
-        return self.build(discover_for_adapter(folder))
+        found = discover_for_adapter(folder)
+        check_roles(found, self._settings)
+        return self.build(found)
 
     async def announce_load(self, found: dict[str, Function]) -> None:
         if "handle" in found:
@@ -95,10 +88,5 @@ class CodeLoader:
             else:
                 code.parse = wrappers.with_async_formatter(dialects, function, info)
         if function := found.get("logits_processor"):
-            if "logits_processor" not in info.options:
-                raise LoadError(
-                    f"model.py's logits_processor needs the torch engine, not {info.name}; "
-                    "on vLLM, name a class in option.logits_processors"
-                )
             code.logits_hook = guarded(function, 500)
         return code

@@ -5,7 +5,6 @@ stopped at the door of its language model, and those embeddings are prefilled li
 is right only if the language model is given nothing else, so each request checks that it is not.
 """
 
-import json
 import threading
 from typing import Any
 
@@ -18,6 +17,7 @@ from slotwise.engines.torch.model import Model, loading
 from slotwise.protocol.engine import EngineInfo, RenderedChat
 from slotwise.protocol.jobs import Constraint, Conversation
 from slotwise.settings.model import Settings, TorchOptions
+from slotwise.settings.refusals import most_pictures
 from slotwise.text.templates import TemplateRenderer
 from slotwise.text.vocabulary import Vocabulary
 
@@ -48,14 +48,6 @@ class _PictureRenderer:
         return RenderedChat(inputs["input_ids"][0].tolist(), constraint, media=inputs)
 
 
-def _most_pictures(options: TorchOptions) -> int:
-    try:
-        most = json.loads(options.limit_mm_per_prompt or "{}").get("image", _UNLIMITED)
-        return int(most["count"] if isinstance(most, dict) else most)
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise LoadError('option.limit_mm_per_prompt must have the form {"image": 4}') from None
-
-
 def add_to(info: EngineInfo, settings: Settings, options: TorchOptions, model: Model) -> None:
     """Let chats have pictures, if the model takes them. Otherwise say why it does not."""
     if model.text_config is model.config:
@@ -78,7 +70,8 @@ def add_to(info: EngineInfo, settings: Settings, options: TorchOptions, model: M
         template = settings.read_chat_template() or processor.chat_template
         text = TemplateRenderer(info.tokenizer, Vocabulary(info.tokenizer), template, "openai")
         info.render_chat = _PictureRenderer(processor, text)
-        info.media = {"image": _most_pictures(options)}
+        most = most_pictures(options.limit_mm_per_prompt)
+        info.media = {"image": _UNLIMITED if most is None else most}
     info.refusals = {**info.refusals, **refusals}
 
 

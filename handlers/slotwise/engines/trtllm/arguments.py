@@ -78,11 +78,6 @@ def speculation(settings: Settings) -> Json | None:
 def llm_arguments(settings: Settings, release: tuple[int, int]) -> Json:
     values = {name: _typed(name, text) for name, text in settings.engine_args.items()}
     values.pop("backend", None)  # the class chooses it
-    if values.get("skip_tokenizer_init") or values.get("num_postprocess_workers"):
-        raise LoadError(
-            "option.skip_tokenizer_init and option.num_postprocess_workers are refused: "
-            "Slotwise makes the text itself, with the model's tokenizer"
-        )
     _fold_lmi_keys(values)
     on_pytorch = backend(settings) == "pytorch"
     compat.choose_sampler(release, backend(settings), values)

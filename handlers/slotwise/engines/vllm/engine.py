@@ -32,8 +32,6 @@ class VllmEngine:
         self.llm, self._stall_timeout = llm, settings.stall_timeout
         self._by_priority = llm.vllm_config.scheduler_config.policy == "priority"
         config, tokenizer = llm.model_config, llm.renderer.tokenizer
-        if tokenizer is None:
-            raise LoadError("option.skip_tokenizer_init is refused: replies are made of text")
         if config.runner_type != "generate" and not settings.pools:
             raise LoadError(f"this model does not generate text; set {POOLING_TASKS}")
         self._pooling_task = pooling.task_of(settings)

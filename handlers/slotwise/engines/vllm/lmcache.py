@@ -60,8 +60,6 @@ def prepare(settings: Settings, ranks: int) -> Json:
         return {"kv_transfer_config": json.dumps(_CONNECTOR)}
     if settings.lmcache_config_file:
         file = settings.model_dir / settings.lmcache_config_file
-        if not file.is_file():
-            raise LoadError(f"option.lmcache_config_file: {file} does not exist")
         os.environ["LMCACHE_CONFIG_FILE"] = str(file)
         if "kv_transfer_config" not in settings.engine_args:
             log.warning(

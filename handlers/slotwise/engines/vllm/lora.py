@@ -13,7 +13,6 @@ from vllm.platforms import current_platform
 
 from slotwise.adapters.checkpoint import Checkpoint, is_embedding, is_head
 from slotwise.adapters.files import BadAdapterError, lora_layers, read_config
-from slotwise.common.errors import LoadError
 from slotwise.common.tensors import Tensor
 from slotwise.common.types import Json
 from slotwise.engines.base import accepted
@@ -61,11 +60,6 @@ def arguments(settings: Settings) -> Json:
         values[_EMBEDDING_OPTION] = embedding_layers
     if settings.engine_flag("enable_prompt_embeds"):
         targets = settings.engine_args.get("lora_target_modules")
-        if targets and "embed" in targets:
-            raise LoadError(
-                "vLLM cannot apply LoRA to the embedding with option.enable_prompt_embeds; "
-                "remove it from option.lora_target_modules"
-            )
         usual = f"{_LINEAR_LAYERS} lm_head" if embedding_layers else _LINEAR_LAYERS
         values["lora_target_modules"] = targets or usual
     # Ray's other machines may not have Slotwise, so they could not import the extension.

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from slotwise.common.errors import RequestError, show
 from slotwise.common.types import Json
+from slotwise.hosts.asgi import page
 from slotwise.hosts.asgi.adapters import ADAPTER_PATHS, AdapterRoutes
 from slotwise.hosts.asgi.invoke import Budget, Invoke
 from slotwise.hosts.asgi.runtime import Runtime
@@ -90,6 +91,7 @@ def _router(service: Service) -> Router:
             Route("/v1/models/{name:path}", model),
             Route("/execution-parameters", execution_parameters),
             Route("/metrics", metrics),
+            *page.routes(service),
             *AdapterRoutes(service).routes(),
         ],
         default=unknown,
@@ -110,9 +112,11 @@ def create_app(service: Service) -> ASGIApp:
 
     def check_key(scope: Scope) -> None:
         key, name = settings.api_key, "API"
-        if settings.admin_key and ADAPTER_PATHS.match(scope["path"]):
+        path = scope["path"]
+        # The view of the batch shows request ids, and whoever knows an id can abort its request.
+        if settings.admin_key and (ADAPTER_PATHS.match(path) or path == page.BATCH_PATH):
             key, name = settings.admin_key, "admin"
-        if not key or scope["path"] in _NEED_NO_KEY:
+        if not key or path in _NEED_NO_KEY or (path in page.FILES and scope["method"] == "GET"):
             return
         expected = key.get_secret_value().encode()
         if not any(hmac.compare_digest(given, expected) for given in _keys_in(scope)):
