@@ -24,7 +24,7 @@ def aws(monkeypatch):
 
 @pytest.fixture
 def directory(tmp_path_factory):
-    """Write a model directory. A file is text, JSON, the size of a sparse file, or None for none."""
+    """Write a model directory. A file is text, JSON, a sparse file's size, or None for none."""
 
     def write(lines="", files=None):
         folder = tmp_path_factory.mktemp("directory")

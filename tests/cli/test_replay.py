@@ -11,10 +11,9 @@ from slotwise.replay.capture import Exchange, Recording
 from slotwise.replay.replies import Reply
 from slotwise.replay.run import Replayer
 from slotwise.replay.summary import Summary
-from tests.servers.conftest import on
+from tests.servers.conftest import new_server
 from tests.support.client import lmi, post
 
-native = on("native-async-scripted")
 GREEDY = {"inputs": "a", "do_sample": False}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
 
@@ -115,12 +114,17 @@ def test_near_ties(second_best, first_logprob, is_tie):
     assert ties.is_near_tie(text("acx", tokens=[token("a", first_logprob)]), again, 0.15) == is_tie
 
 
-@native
+@pytest.fixture(scope="module")
+def server(tiny, tmp_path_factory):
+    with new_server(tiny, tmp_path_factory.mktemp("m"), "native", "async", "scripted") as started:
+        yield started
+
+
 def test_a_capture_in_a_folder_or_in_s3(run, server, bucket, tmp_path):
     anthropic = {**CHAT, "anthropic_version": "1"}
     bodies = [
         lmi("Grüße"),
-        lmi("Hi", stream=True, adapters="a"),
+        lmi("Hi", stream=True),
         {"prompt": "Hi", "temperature": 0},
     ]
     bodies += [
@@ -151,7 +155,6 @@ def test_a_capture_in_a_folder_or_in_s3(run, server, bucket, tmp_path):
     assert "is UTF-16" in run("replay", file, server.url).err
 
 
-@native
 def test_it_is_a_batch_runner_too(run, server, tmp_path, monkeypatch):
     bodies = [lmi(f"n{n}", custom_data={"pause": 0.01 * (n % 3)}) for n in range(40)]
     file, answers = tmp_path / "in.jsonl", tmp_path / "out.jsonl"

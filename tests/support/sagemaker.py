@@ -4,7 +4,7 @@ import json
 
 import boto3
 from moto.sagemaker.exceptions import ValidationError
-from moto.sagemaker.models import FakeEndpoint, FakeEndpointConfig
+from moto.sagemaker.models import FakeEndpoint, FakeEndpointConfig, SageMakerModelBackend
 from moto.sagemaker.responses import SageMakerResponse
 
 _SPIED = ("create_model", "create_endpoint_config", "create_endpoint", "add_tags")
@@ -108,5 +108,6 @@ def stand_in(monkeypatch):
     # moto knows only older instance types, and no variant without a model.
     monkeypatch.setattr(FakeEndpointConfig, "validate_production_variants", lambda *_: None)
     monkeypatch.setattr(FakeEndpoint, "_process_production_variants", lambda *_: [])
+    monkeypatch.setattr(SageMakerModelBackend, "validate_production_variants", lambda *_: None)
     _add_components(client, patch)
     return client
