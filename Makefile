@@ -37,7 +37,8 @@ test-gpu-runner: $(LMI_VLLM)/installed $(DJL)
 	$(ON_GPU_RUNNER) $(BIN)/pytest -n $(JOBS) --dist loadgroup -m gpu_runner $(ARGS)
 
 test-newest-transformers: $(TRANSFORMERS)/installed
-	PYTHONPATH=$(abspath $(TRANSFORMERS)) $(BIN)/pytest tests/engines -m 'not (vllm or trtllm)' $(ARGS)
+	PYTHONPATH=$(abspath $(TRANSFORMERS)) $(BIN)/pytest -n $(JOBS) --dist loadgroup \
+		tests/engines -m 'not (vllm or trtllm)' $(ARGS)
 
 test-quick: $(VENV)/dev.ok
 	$(BIN)/pytest -m 'not (djl or vllm or browser or slow)' $(ARGS)

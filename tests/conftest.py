@@ -12,6 +12,8 @@ from tests.support import djl, servers
 pytest.register_assert_rewrite("tests.fuzz", "tests.support.families", "tests.support.well_typed")
 
 os.environ.update({**djl.NO_CALLS_HOME, **servers.SMALL_MACHINE})
+# vLLM's core then runs the model itself, as it does on one GPU, and starts much sooner.
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 for _name in [name for name in os.environ if name.startswith(("OPTION_", "SERVING_", "HF_MODEL_"))]:
     del os.environ[_name]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

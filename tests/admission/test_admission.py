@@ -73,7 +73,7 @@ REFUSED = [
     (lmi(""), "inputs must not be empty"),
     (lmi(7), "inputs must be a string"),
     (lmi([1, 264]), "each token id in inputs"),
-    ({"input": "hi"}, "needs option.task=text-embedding"),
+    ({"input": "hi", "encoding_format": "float"}, "needs option.task=text-embedding"),
     ({"imputs": "hi"}, "should be inputs"),
     ({"inputs": "hi", "prompt": "hi"}, "not both"),
     ({"inputs": "hi", "parameters": [1]}, "parameters must be an object"),

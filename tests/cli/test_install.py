@@ -113,7 +113,6 @@ def test_an_archive_serves_where_slotwise_is_not_installed(run, tiny, model_dir,
     python = environment(tmp_path / "image", without=("orjson", "javaproperties", "peft"))
     sh("chmod", "-R", "a-w", unpacked)
     before = files()
-    del variables["JAVA_OPTS"]
     env = {**variables, "PIP_NO_INDEX": "1", "HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
     try:
         with Server(unpacked, "djl", python=python, env=env) as server:

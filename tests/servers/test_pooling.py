@@ -25,7 +25,7 @@ LONG, QUERY = "Norway has a long coast. " * 200, "What is the capital of Norway?
 WHERE = [
     deployment("native", "async", "torch"),
     deployment("djl", "async", "torch"),
-    deployment("native", "async", "vllm", gpu_runner=True),
+    deployment("native", "async", "vllm"),
 ]
 
 
@@ -70,7 +70,7 @@ def test_embeddings(tmp_path, where):
     assert too_long.status == 400 and "inputs[1] is 1202 tokens long" in too_long.error
 
 
-@pytest.mark.parametrize("where", [WHERE[0], deployment("djl", "rolling", "vllm", gpu_runner=True)])
+@pytest.mark.parametrize("where", [WHERE[0], deployment("djl", "rolling", "vllm")])
 def test_reranking(tmp_path, where):
     from sentence_transformers import CrossEncoder
 
