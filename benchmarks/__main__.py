@@ -7,12 +7,13 @@ from tests.support import djl
 
 os.environ.update(djl.NO_CALLS_HOME)
 
-from benchmarks import embeddings, fairness, growth, handler_cost, on_torch, on_vllm
+from benchmarks import costs, embeddings, fairness, growth, handler_cost, on_torch, on_vllm
 
 # Each with its default number of rounds.
 BENCHMARKS = {
     "handler": (handler_cost.run, 3),
     "growth": (growth.run, 3),
+    "costs": (costs.run, 5),
     "djl": (on_vllm.under_djl, 15),
     "native": (on_vllm.native, 15),
     "torch": (on_torch.run, 3),

@@ -112,3 +112,15 @@ def test_adapters_on_a_url(run, tiny, tmp_path, where):
         assert "its rank 8 is above" in refused.err and answers("22:Hi")
         assert run("adapters", "remove", server.url, "new").code == 0
         assert answers("is not registered")
+
+
+def test_remove_leaves_what_another_endpoint_uses(run, aws, archive):
+    assert run("deploy", archive(), *NEW).code == 0
+    (key,) = keys()
+    assert run("deploy", f"s3://bucket/{key}", *NEW, "--endpoint", "prod").code == 0
+    assert run("remove", "demo", "--yes").code == 0 and keys() == [key]
+    variants = aws.calls[-2][1]["ProductionVariants"]
+    aws.create_endpoint_config(EndpointConfigName="own", ProductionVariants=variants)
+    aws.update_endpoint(EndpointName="prod", EndpointConfigName="own")
+    assert run("remove", "prod", "--yes").out.startswith("endpoint config prod-")
+    assert len(aws.list_models()["Models"]) == len(aws.list_endpoints()["Endpoints"]) == 1

@@ -140,6 +140,19 @@ BIG = {"num_attention_heads": 12, "dtype": "bfloat16"}
         ("", {}, "--image djl-inference:0.31.0-lmi13.0.0-cu124", "LMI 13 is too old"),
         ("", {}, "--instance-type ml.inf2.xlarge", "Neuron devices"),
         ("", {}, "--instance-type ml.m5.large", "has no GPU"),
+        (
+            "",
+            {"config.json": BIG},
+            "--instance-type ml.g5.48xlarge --env HF_MODEL_ID=/opt/ml/model",
+            "heads",
+        ),
+        ("option.model_id=/opt/ml/model/weights", {}, "", "which has no config.json"),
+        (
+            "option.pipeline_parallel_degree=2",
+            {},
+            "--env TENSOR_PARALLEL_DEGREE=max",
+            "each pipeline",
+        ),
         ("option.n_positions=512", {}, "", "is for Neuron"),
         ("", {"model.py": "def broken(:"}, "", "cannot compile"),
         ("", {"config.json": None}, "", "has no config.json"),
@@ -170,6 +183,17 @@ def test_extra_fields_are_checked(run, aws, archive, tmp_path, extra, words):
     (tmp_path / "extra.json").write_text(json.dumps(extra))
     assert words in run("deploy", archive(), *NEW, "--extra", tmp_path / "extra.json").err
     assert not aws.calls
+
+
+def test_what_can_start_passes(run, aws, directory, tiny, tmp_path):
+    named = directory("option.chat_template=/opt/ml/model/t.jinja", {"t.jinja": "{{ messages }}"})
+    in_image = directory("option.chat_template=/etc/t.jinja")
+    with tarfile.open(peft := tmp_path / "peft.tar.gz", "w:gz") as packed:
+        packed.add(directory("", {"config.json": None}), ".")
+        packed.add(tiny.a, ".")
+    for source in (named, in_image, peft):
+        done = run("deploy", source, *NEW, "--dry-run")
+        assert done.code == 0 and ("warning" in done.out) == (source == in_image), done.out
 
 
 def test_what_is_not_known_is_a_warning(run, aws, directory):
@@ -287,6 +311,7 @@ def test_the_package_fixes_the_mode_and_the_degree(run, aws, directory, tmp_path
     always = {"engine": "Python", "option.entryPoint": "slotwise.handler"}
     written = packed("option.tensor_parallel_size=1", "--env", "OPTION_ROLLING_BATCH=vllm")
     assert written == {**always, "option.tensor_parallel_size": "1"}
+    assert "option.tensor_parallel_degree" not in packed("option.pipeline_parallel_degree=2")
     assert packed("option.rolling_batch=auto\noption.revision=a\\") == {
         **always,
         "option.revision": "a",

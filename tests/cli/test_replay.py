@@ -39,6 +39,11 @@ def text(words, finish="length", **more):
     return reply({"generated_text": words, "details": {"finish_reason": finish, **more}})
 
 
+def tgi(words):
+    tokens = [{"id": ord(words), "text": words, "logprob": -1}]
+    return reply([{"generated_text": words, "details": {"tokens": tokens}}])
+
+
 def chat(content, **more):
     return reply(
         {
@@ -54,6 +59,12 @@ def chat(content, **more):
     ("fields", "old", "new", "expected"),
     [
         (GREEDY, text("x"), text("x", seed=1), "SAME"),
+        (GREEDY, reply({"answer": "x", "id": "1"}), reply({"answer": "x", "id": "2"}), "SAME"),
+        (GREEDY, reply({"answer": "x"}), reply({"answer": "y"}), "DIFFERENT the text"),
+        ({"inputs": "a"}, tgi("x"), tgi("y"), "DIFFERENT the text"),
+        (GREEDY, text("北\ufffd京"), text("完全不同"), "DIFFERENT the text"),
+        ({**GREEDY, "max_tokens": 1}, text("xy"), text(""), "DIFFERENT the text"),
+        (GREEDY, Reply(401, b"{}"), Reply(401, b"{}"), "FAILED 401"),
         (GREEDY, text("x"), text("y"), "DIFFERENT the text"),
         ({"inputs": "a"}, text("x"), text("y"), "DIFFERENT the text"),
         ({"inputs": "a"}, text("x"), Reply(200, text("y").body + b"\n"), "SAME status and shape"),
@@ -165,6 +176,7 @@ def test_it_is_a_batch_runner_too(run, server, tmp_path, monkeypatch):
     replies = [json.loads(line["captureData"]["endpointOutput"]["data"]) for line in good]
     assert [one["generated_text"] for one in replies] == [f"n{n}" for n in range(40)]
     assert bad["status"] == 400
+    assert run("replay", file, f"{server.url}/x", "--against", f"{server.url}/x").code == 1
     assert "is being replayed" in run("replay", file, server.url, "--output", file).err
 
     monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)

@@ -171,7 +171,7 @@ async def test_pictures_and_structured_output(local):
 
 async def test_anthropics_prefill_stop_sequences_and_thinking(serve):
     messages = [*QUESTION, {"role": "assistant", "content": "It is"}]
-    body = {"messages": messages, "stop_sequences": ["!"], "custom_data": {"say": "wet! Yes"}}
+    body = {"messages": messages, "stop_sequences": ["!"], "custom_data": {"say": " wet! Yes"}}
     hidden = {"thinking": {"type": "adaptive", "display": "omitted"}}
     async with serve() as service:
         reply = (await service.ask(body, route="/v1/messages")).json
@@ -179,7 +179,7 @@ async def test_anthropics_prefill_stop_sequences_and_thinking(serve):
         body = {**MESSAGES, **hidden, "custom_data": {"say": "<think>Hm.</think>No"}}
         assert turn("anthropic", await service.ask(body, route="/v1/messages"))[:2] == ("", "No")
     assert (reply["stop_reason"], reply["stop_sequence"]) == ("stop_sequence", "!")
-    assert reply["content"] == [{"type": "text", "text": "wet"}]
+    assert reply["content"] == [{"type": "text", "text": " wet"}]
 
 
 async def test_each_api_has_its_own_errors(local):
@@ -199,3 +199,10 @@ async def test_each_api_has_its_own_errors(local):
         == "api_error"
     )
     assert b"event: error\ndata: " in cut_message.body
+
+
+async def test_truncation_leaves_room_for_a_reply(local):
+    body = {"input": "a" * 600, "truncation": "auto", "client_metadata": {"a": "b"}}
+    async with local("async") as service:
+        replies = [await service.ask({**body, "max_output_tokens": n}) for n in (None, 12)]
+    assert [reply.json["usage"]["input_tokens"] for reply in replies] == [384, 500]

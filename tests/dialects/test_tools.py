@@ -193,3 +193,10 @@ async def test_refusals_name_their_cause(serve, api, fields, words):
     async with serve() as service:
         answer = await service.ask({**BODIES[api], **fields}, route=ROUTES[api])
     assert answer.status == 400 and words in answer.error
+
+
+async def test_nothing_after_a_broken_call_is_lost(serve):
+    said = '<tool_call>{"name": "w", "arguments": {"a": oops}}</tool_call>' + written({}) + "Done."
+    async with serve() as service:
+        read, _ = await both_ways(service, "responses", said)
+    assert read.calls == [("w", '{"a": oops}')] and read.text.endswith(written({}) + "Done.")

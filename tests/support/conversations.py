@@ -25,6 +25,11 @@ TEMPLATES = {
     "{% if loop.first and messages[0].role == 'system' %}{{ messages[0].content }}{% endif %}"
     + _PLAIN
     + "{% endfor %}",
+    "system with a last question": _EACH
+    + "{% if loop.last and m.role == 'user' and messages[0].role == 'system' %}"
+    + "{{ messages[0].content }}{% endif %}{% if m.role != 'system' %}"
+    + _PLAIN
+    + "{% endif %}{% endfor %}",
     "parts": _EACH + "{{ m.role }}:{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{{ part.text }}{% endfor %}{% endif %}|{% endfor %}",
 }

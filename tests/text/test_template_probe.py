@@ -59,3 +59,15 @@ def test_arguments_that_are_no_object_are_an_empty_one(arguments):
     call = {"id": "c", "type": "function", "function": {"name": "now", "arguments": arguments}}
     messages = [*said("user"), {"role": "assistant", "tool_calls": [call]}]
     assert "assistant: now{}\n" in printed(models.TEMPLATE, messages=messages)
+
+
+def test_a_template_that_needs_more_than_the_stand_in_has():
+    template = "{% for m in messages %}{{ m.name + m.content }}{% endfor %}"
+    assert printed(template, messages=[{"role": "tool", "name": "f", "content": "!"}]) == "f!"
+
+
+def test_the_system_message_survives_the_second_step_of_a_tool_loop():
+    prompt = printed(
+        TEMPLATES["system with a last question"], messages=said("system", "user", "tool")
+    )
+    assert prompt == "user:system 0\nuser 1|tool:tool 2|"

@@ -45,10 +45,10 @@ class ChatPreparer:
                 param=rendered.constraint.source,
             )
         # Only vLLM can hold a constraint back while the model reasons.
-        if rendered.new_parser is None and rendered.constraint is None:
+        if rendered.constraint is None:
             if self._add_vllm_parser:
                 self._add_vllm_parser(chat, rendered)
-            else:
+            if rendered.new_parser is None or (chooses and not rendered.finds_calls):
                 self._response_template.add_parser(chat, rendered)
         if chooses and not rendered.finds_calls:
             raise RequestError(

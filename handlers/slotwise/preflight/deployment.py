@@ -18,6 +18,12 @@ def _check_gpus(resolution: Resolution) -> None:
     for name in parallel.ray_options(resolution.settings):
         entry = resolution.given[name]
         findings.warn(entry, f"{entry}: the LMI image has no Ray; add it, or use option.nnodes")
+    is_max = mode.raw(entries, "option.tensor_parallel_degree") == "max"
+    if is_max and layout.pipeline > 1 and "option.pipeline_parallel_degree" in entries:
+        findings.error(
+            entries["option.tensor_parallel_degree"],
+            "DJL reads max as every GPU for each pipeline stage, and then lacks GPUs; remove it",
+        )
     if resolution.settings.engine == "torch" or layout.tensor is None or layout.on_ray:
         return
     degree = entries.get("option.tensor_parallel_degree")

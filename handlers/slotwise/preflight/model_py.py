@@ -23,7 +23,9 @@ def _parse(file: Path) -> ast.Module:
         compile(source := file.read_bytes(), file.name, "exec", dont_inherit=True)
     except (SyntaxError, ValueError) as error:
         python = "{}.{}".format(*sys.version_info)
-        raise LoadError(f"Python {python} cannot compile it: {error}") from None
+        advice = "; if it needs the image's Python 3.12, run this under that"
+        advice = advice if sys.version_info < (3, 12) else ""
+        raise LoadError(f"Python {python} cannot compile it: {error}{advice}") from None
     return ast.parse(source)
 
 

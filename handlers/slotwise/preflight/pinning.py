@@ -20,7 +20,8 @@ def pins(entries: Mapping[str, Entry], settings: Settings) -> dict[str, str]:
     if mode.raw(entries, "option.rolling_batch", "auto") == "auto" and settings.mode == "async":
         lines.update({"option.rolling_batch": "disable", "option.async_mode": "true"})
     has_degree = any(entry.name.startswith("tensor_parallel_") for entry in entries.values())
-    if settings.engine != "torch" and not has_degree:
+    # Java reads a written max as every GPU for each stage of a pipeline.
+    if settings.engine != "torch" and not has_degree and settings.pipeline_parallel_degree == 1:
         lines["option.tensor_parallel_degree"] = "max"
     return lines
 

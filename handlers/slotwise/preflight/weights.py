@@ -88,7 +88,10 @@ def check_weights(resolution: Resolution, allows_long_context: bool) -> None:
 
 def missing_weights(settings: Settings) -> str | None:
     folder = Path(settings.model)
-    if not (folder / "config.json").is_file() or "load_format" in settings.engine_args:
+    if not any((folder / name).is_file() for name in ("config.json", "params.json")):
+        is_inside = folder.is_relative_to(settings.model_dir) and not folder.is_file()
+        return f"option.model_id names {folder}, which has no config.json" if is_inside else None
+    if "load_format" in settings.engine_args:
         return None
     if any(file.suffix in WEIGHT_SUFFIXES for file in folder.iterdir()):
         return None

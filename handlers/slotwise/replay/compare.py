@@ -53,8 +53,9 @@ def judge_alone(new: Reply) -> Verdict:
 
 
 def _compare_statuses(old: Reply, new: Reply) -> Verdict:
-    if NO_ANSWER in (old.status, new.status):
-        return Verdict(Outcome.FAILED, _failure(new if new.status == NO_ANSWER else old))
+    for reply in (new, old):
+        if reply.status in (NO_ANSWER, 401, 403):
+            return Verdict(Outcome.FAILED, _failure(reply))
     if old.status == new.status:
         return Verdict(Outcome.SAME, f"both fail with {new.status}")
     if old.status in _OLD_ERRORS and new.status == 200:
@@ -78,25 +79,36 @@ def is_deterministic(fields: Json, new: Reply) -> bool:
         return False
     # Only rolling mode is greedy by default. Its reply has a form of its own.
     if new.framing == "one JSON value":
-        return new.body.endswith(b"}")
+        is_tgi = ("[].details.tokens[].logprob", "number") in new.shape
+        return new.body.endswith(b"]" if is_tgi else b"}")
     return (".index", "number") not in new.shape
 
 
 def _compare_shapes(fields: Json, old: Reply, new: Reply, is_sampled: bool) -> Verdict | None:
     if old.framing != new.framing:
-        if fields.get("stream") == "false":
+        if fields.get("stream") == "false" and (is_sampled or old.texts == new.texts):
             return _corrected('"stream": "false" gets a whole reply')
-        if fields.get("stream") and old.framing == "JSON lines" and "messages" in fields:
-            return _corrected("a chat streams as server-sent events for clients that need them")
         return Verdict(Outcome.DIFFERENT, f"it was {old.framing}, and is {new.framing}")
-    if isinstance(fields.get("inputs"), list) and 1 == len(old.texts) < len(new.texts):
+    is_listed = isinstance(fields.get("inputs"), list) and 1 == len(old.texts) < len(new.texts)
+    if is_listed and (is_sampled or old.texts[0] in new.texts):
         return _corrected("a list of prompts gets every answer")
     for path, kind in sorted(old.shape - new.shape):
         if "best_of_sequences" in path and "top_n_tokens" in fields:
             return _corrected("top_n_tokens gives top tokens, and does not set n")
-        if not (is_sampled and _BY_CHANCE.search(path)):
+        if not (old.texts != new.texts and _BY_CHANCE.search(path)):
             return Verdict(Outcome.DIFFERENT, f"the reply lacks the {kind} at {path or '.'}")
     return None
+
+
+def _is_garbled(was: str, now: str) -> bool:
+    """Say whether `was` is `now`, with some characters outside ASCII replaced by U+FFFD."""
+    places = {0}  # in `now`, to which the text so far may correspond
+    for char in was:
+        if char == "\ufffd":
+            places |= {at + 1 for at in places if not now[at : at + 1].isascii()}
+        else:
+            places = {at + 1 for at in places if now[at : at + 1] == char}
+    return len(now) in places
 
 
 def _explain_text(fields: Json, old: Reply, new: Reply) -> Verdict:
@@ -108,13 +120,17 @@ def _explain_text(fields: Json, old: Reply, new: Reply) -> Verdict:
         was.startswith(f"{now}{stop}") for stop in (stops if isinstance(stops, list) else [stops])
     ):
         return _corrected("a stop string ends the text and is left out")
-    is_lmi = "inputs" in fields
-    if is_lmi and "max_tokens" in fields and (was.startswith(now) or now.startswith(was)):
+    shorter = old if len(was) < len(now) else new
+    is_cut = was and now and (was.startswith(now) or now.startswith(was))
+    if (
+        is_cut
+        and {"inputs", "max_tokens"} <= fields.keys()
+        and shorter.finishes in ([], ["length"])
+    ):
         return _corrected("max_tokens is honoured")
     ids = [[token.id for token in reply.tokens] for reply in (old, new)]
     has_same_ids = ids[0] == ids[1] and ids[0] and None not in ids[0]
-    is_garbled = "\ufffd" in was and was.encode("ascii", "ignore") == now.encode("ascii", "ignore")
-    if has_same_ids or is_garbled:
+    if has_same_ids or _is_garbled(was, now):
         return _corrected("the same tokens are decoded with whole characters and no special ones")
     return TEXT_DIFFERS
 
@@ -149,12 +165,14 @@ def compare(fields: Json, old: Reply, new: Reply, is_near_tie: Callable[[], bool
     is_scored = _has_only_scores(fields, new)
     is_sampled = not (is_scored or is_deterministic(fields, new))
     has_other_text = old.texts != new.texts
-    if verdict := _compare_shapes(fields, old, new, is_sampled or has_other_text):
+    if verdict := _compare_shapes(fields, old, new, is_sampled):
         return verdict
     if is_sampled:
         return Verdict(Outcome.SAME, "status and shape; the text is sampled")
     if is_scored and not has_other_text:
         return _compare_scores(old, new)
+    if not (old.texts or new.texts) and old.words - new.words:
+        return TEXT_DIFFERS
     if not has_other_text:
         return _compare_finishes(old, new)
     verdict = _explain_text(fields, old, new)

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import functools
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ _NOT_TEXT = {
     "tool_choice",
 }
 _NOT_TEXT |= {"response", "item", "part"}
+_NOT_WORDS = re.compile(r"(?i)(id|time|timestamp|_at|created|reason|model)$|\.token")
 _NOT_SCORES = {"created", "usage", "index", "meta"}
 
 
@@ -153,6 +155,15 @@ class Reply:
                     answer if isinstance(answer, str) else _text(answer)
                 )
         return [texts[index] for index in sorted(texts)] if any(texts.values()) else []
+
+    @property
+    def words(self) -> set[tuple[str, str]]:
+        """Return the strings of a reply in a model.py's own schema, each joined over its path."""
+        words: dict[str, str] = {}
+        for path, value in _leaves(self.records):
+            if isinstance(value, str) and not _NOT_WORDS.search(path):
+                words[path] = words.get(path, "") + value
+        return set(words.items())
 
     @property
     def finishes(self) -> list[str]:

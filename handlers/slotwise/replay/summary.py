@@ -82,6 +82,7 @@ def _printable(text: str) -> str:
 class Summary:
     def __init__(self) -> None:
         self._groups: dict[Verdict, Group] = {}
+        self._served = 0
         self.skipped, self.first_skipped = 0, list[Broken]()
         # By what was measured, and then by the side: the target, or what it is compared with.
         self.times = {
@@ -95,7 +96,8 @@ class Summary:
 
     @property
     def has_failed(self) -> bool:
-        return any(key.outcome in (Outcome.DIFFERENT, Outcome.FAILED) for key in self._groups)
+        is_bad = (key.outcome in (Outcome.DIFFERENT, Outcome.FAILED) for key in self._groups)
+        return any(is_bad) or not self._served
 
     def skip(self, line: Broken) -> None:
         self.skipped += 1
@@ -108,6 +110,7 @@ class Summary:
             verdict = Verdict(verdict.outcome, "other causes")
         group = self._groups.setdefault(verdict, Group())
         group.count += 1
+        self._served += result.new.status == 200
         is_notable = verdict.outcome not in (Outcome.SAME, Outcome.ANSWERED)
         if is_notable and len(group.examples) < _EXAMPLES_OF_A_CAUSE:
             group.examples.append(_example(result))
@@ -129,6 +132,8 @@ class Summary:
     def headline(self) -> str:
         bad = (Outcome.DIFFERENT, Outcome.FAILED)
         count = sum(group.count for key, group in self._groups.items() if key.outcome in bad)
+        if not (count or self._served):
+            return f"None of {self.requests} requests was served"
         return f"{count or 'None'} of {self.requests} requests failed or really differed"
 
     def lines(self) -> Iterator[str]:

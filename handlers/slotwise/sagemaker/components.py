@@ -30,11 +30,11 @@ def on_endpoint(client: Any, endpoint_name: str) -> list[Json]:
 
 def base_of(component: Json) -> str | None:
     """Return None if the component is not an adapter."""
-    return component["Specification"].get("BaseInferenceComponentName") or None
+    return component.get("Specification", {}).get("BaseInferenceComponentName") or None
 
 
 def artifact_of(component: Json) -> str:
-    return str(component["Specification"].get("Container", {}).get("ArtifactUrl", ""))
+    return str(component.get("Specification", {}).get("Container", {}).get("ArtifactUrl", ""))
 
 
 def gpus_of(component: Json | None) -> int | None:

@@ -29,7 +29,9 @@ def _place(folder: Path, name: str, size: int, read: Callable[[], bytes]) -> Non
     file = folder / path
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("wb") as target:
-        if path.suffix in _READ_SUFFIXES and size <= _LARGEST_READ and path.parts[0] != "slotwise":
+        is_small = path.suffix in _READ_SUFFIXES and size <= _LARGEST_READ
+        # An adapter that is the model itself gets vetted, so it is needed whole.
+        if (is_small and path.parts[0] != "slotwise") or path.stem == "adapter_model":
             target.write(read())
         else:
             target.truncate(size)

@@ -165,7 +165,8 @@ class Generation:
             return self._fold(token, TextDelta(token.text), finished)
         ids = self.output.ids if token.id == NO_TOKEN else [*self.output.ids, token.id]
         text = "".join(self.output.pieces) + token.text
-        return self._fold(token, *self._parser.finish(token, text, ids), finished)
+        events = self._parser.finish(token, text, ids, is_cut_off=finish == "length")
+        return self._fold(token, *events, finished)
 
     def _is_hidden_end(self, token_id: int) -> bool:
         ends = token_id in self._eos_ids or token_id in self.sequence.sampling.stop_token_ids

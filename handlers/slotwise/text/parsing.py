@@ -134,12 +134,13 @@ class ParserDriver:
             events += self._release(call)
         return events
 
-    def finish(self, last: Token, text: str, token_ids: list[int]) -> list[Event]:
+    def finish(self, last: Token, text: str, token_ids: list[int], is_cut_off: bool) -> list[Event]:
         """`text` and `token_ids` are the whole sequence's, with its `last` token."""
         events = self.feed(last, is_last=True) if self._streams_calls else []
         whole = self._parser.whole(text, token_ids)
-        if len(whole.calls) < len(self._sent):  # one was cut off, and the last parse calls it text
-            return events
+        if len(whole.calls) < len(self._sent):
+            # The last parse found a broken call, and gives it and all that follows as text.
+            return events + _deltas("", "" if is_cut_off else self._text.rest_of(whole.content))
         reasoning = self._reasoning.rest_of(whole.reasoning)
         content = self._text.rest_of(whole.content)
         if self._sent:

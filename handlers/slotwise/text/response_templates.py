@@ -28,7 +28,8 @@ def _calls(value: Any) -> list[ParsedCall]:
 class _Parser:
     """A call that is written as JSON is released as it comes, and any other when it is complete."""
 
-    def __init__(self, parser: Any) -> None:
+    def __init__(self, parser: Any, continues: bool) -> None:
+        self._continues = continues  # the text goes on from a message, so its first blank matters
         self._parser = parser  # None once it has failed. The rest of the text is then content
         self._fed = 0
         self._texts = {"reasoning": "", "content": ""}
@@ -39,7 +40,7 @@ class _Parser:
         self._scanner, self._call_text, self._started = CallScanner(), "", 0
 
     def _add_text(self, channel: str, text: str) -> None:
-        self._texts[channel] += text if self._texts[channel] else text.lstrip()
+        self._texts[channel] += text if self._texts[channel] or self._continues else text.lstrip()
 
     def _take(self, event: Json) -> list[ParsedCall]:
         field, kind = event["field"], event["type"]
@@ -117,7 +118,9 @@ class ResponseTemplate:
         template = {**self._template, "fields": fields}
         prompt = self._vocabulary.decode(rendered.token_ids, skip_special=False)
         new = self._tokenizer.get_response_parser
-        rendered.new_parser = lambda: _Parser(new(template, prefix=prompt, tools=chat.tools))
+        rendered.new_parser = lambda: _Parser(
+            new(template, prefix=prompt, tools=chat.tools), chat.continue_final_message
+        )
         rendered.finds_calls = "tool_calls" in fields
         rendered.keep_special_tokens = True  # the template's markers may be special tokens
         rendered.is_read_by_token = True

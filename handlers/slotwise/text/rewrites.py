@@ -37,6 +37,16 @@ def one_system_message(chat: Conversation) -> Conversation:
     return _with(chat, [Message("system", [TextPart(text), *media] if media else text), *others])
 
 
+def system_in_user_message(chat: Conversation) -> Conversation:
+    system, *others = one_system_message(chat).messages
+    if system.role != "system" or not others or others[0].role != "user":
+        return chat
+    content = _with_text(others[0], before=system.text)
+    if len(system.parts) > 1:
+        content = [*system.parts, *others[0].parts]
+    return _with(chat, [dataclasses.replace(others[0], content=content), *others[1:]])
+
+
 def developer_as_system(chat: Conversation) -> Conversation:
     renamed = [
         dataclasses.replace(message, role="system") if message.role == "developer" else message

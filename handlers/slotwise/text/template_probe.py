@@ -11,6 +11,7 @@ import json
 import re
 from typing import NamedTuple
 
+from slotwise.common import limits
 from slotwise.common.errors import RequestError, show
 from slotwise.common.types import Json
 from slotwise.protocol.engine import ChatRenderer
@@ -33,6 +34,7 @@ _REWRITES = (
     (_TEXT_BESIDE_CALLS, rewrites.text_apart_from_calls),
     (_of_role("tool"), rewrites.results_as_user_text),
     (_TOOLS, rewrites.tools_as_text),
+    (_of_role("system"), rewrites.system_in_user_message),
 )
 
 
@@ -126,12 +128,23 @@ class TemplateProbe:
         size = len(shape.variables) + sum(len(message.role) for message in shape.messages)
         return (self._remembered if size <= _LARGEST_REMEMBERED else self._probe)(shape)
 
+    def _renders(self, chat: Conversation) -> bool:
+        try:
+            self._render(chat, None)
+        except RequestError:
+            return False
+        return True
+
     def printable(self, chat: Conversation) -> Conversation:
         """Return the conversation in a form of which the template prints everything."""
         has_developer = any(message.role == "developer" for message in chat.messages)
         if has_developer and not re.search(r"['\"]developer['\"]", chat.template or self._source):
             chat = rewrites.developer_as_system(chat)
+        if sum(len(m.extra.get("tool_calls", ())) for m in chat.messages) > limits.MESSAGES:
+            raise RequestError(f"messages has over {limits.MESSAGES} tool calls", param="messages")
         rewritten, lost = chat, self._lost(chat)
+        if lost is None and self._renders(chat):  # the template needs more than a stand-in has
+            return chat
         known_loss = lost
         for loss, rewrite in _REWRITES:
             if lost is None or loss in lost:

@@ -29,7 +29,7 @@ _TOOLS = tools.tools_reader(
     "custom", functools.partial(tools.function_tool, schema_key="input_schema")
 )
 _MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "named"}
-_MODE, _THINKING = one_of(*_MODES), one_of("enabled", "adaptive", "disabled")
+_MODE, _THINKING = one_of(*_MODES), one_of("enabled", "adaptive", "between_tools", "disabled")
 _SPELLINGS = {"prompt": "messages"}
 
 

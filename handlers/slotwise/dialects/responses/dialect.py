@@ -29,6 +29,8 @@ _UNSUPPORTED = {
 }
 # max_tool_calls counts only hosted tools.
 _CHANGE_NOTHING = (*CHANGE_NOTHING, "access_programs", "storage_routing", "max_tool_calls")
+_CODEX_FIELDS = ("client_metadata",)
+_ROOM_FOR_A_REPLY = 4096  # tokens that truncation leaves, without max_output_tokens
 _TOOLS = tools.tools_reader("function", tools.function_tool)
 _INCLUDE = list_of(string, limits.LIST_OPTION_ITEMS)
 _TRUNCATION = one_of("auto", "disabled")
@@ -80,7 +82,7 @@ class ResponsesDialect(Dialect):
         fields.refuse(_UNSUPPORTED)
         if "message.output_text.logprobs" in fields.take("include", _INCLUDE, ()):
             raise RequestError(f"include is refused: {_USE_CHAT}", param="include")
-        fields.drop(_CHANGE_NOTHING)
+        fields.drop((*_CHANGE_NOTHING, *_CODEX_FIELDS))
         read_stream_options(fields)  # usage is always reported
         instructions = fields.take("instructions", string)
         chat = _read_conversation(fields, instructions)
@@ -92,8 +94,11 @@ class ResponsesDialect(Dialect):
             constraint=fields.take("text", _text_format),
             spellings={"prompt": "input", "messages": "input"},
         )
-        if fields.take("truncation", _TRUNCATION) == "auto":
-            job.truncate_to, job.spellings["truncate_to"] = -1, "truncation"
+        # A picture's tokens cannot be cut, so such a prompt has to fit as it is.
+        if fields.take("truncation", _TRUNCATION) == "auto" and not chat.media:
+            context = self.info.context_length
+            most = context - min(_ROOM_FOR_A_REPLY, context // 4)
+            job.truncate_to = -1 if "max_tokens" in fields else most
         echoed = {
             "instructions": instructions,
             "parallel_tool_calls": chat.parallel_tool_calls,

@@ -69,9 +69,7 @@ def _add_item(messages: list[Message], where: str, item: Json) -> None:
         messages.append(Message("tool", content, {"tool_call_id": text("call_id")}))
     elif kind == "reasoning":
         if reasoning := _reasoning(where, item):
-            extra = _assistant_turn(messages).extra
-            earlier = [extra["reasoning"]] if "reasoning" in extra else []
-            extra.update(replayed_reasoning("\n".join([*earlier, reasoning])))
+            _assistant_turn(messages).extra.setdefault("thoughts", []).append(reasoning)
     else:
         raise _refuse(where, kind, "message, function_call, function_call_output or reasoning")
 
@@ -82,4 +80,6 @@ def read_input(name: str, value: Any) -> list[Message]:
     messages: list[Message] = []
     for index, item in enumerate(_ITEMS(name, value)):
         _add_item(messages, f"{name}[{index}]", item)
+    for message in messages:
+        message.extra.update(replayed_reasoning("\n".join(message.extra.pop("thoughts", ()))))
     return messages
