@@ -16,7 +16,7 @@ export VLLM_HOST_IP := 127.0.0.1
 export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve serve-djl lint docs bench fuzz soak test test-main test-gpu-runner \
+.PHONY: install serve serve-djl lint docs bench fuzz soak test test-main test-long test-gpu-runner \
 	test-newest-transformers test-quick test-matrix test-families test-parallel test-gpu \
 	test-trtllm test-trtllm-gpu
 
@@ -31,7 +31,10 @@ serve-djl: $(VENV)/serve.ok $(DJL)
 test: test-main $(if $(ARGS),,test-gpu-runner test-newest-transformers)
 
 test-main: $(VENV)/vllm.ok $(DJL)
-	$(BIN)/pytest -n $(JOBS) --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist loadgroup -m 'not long' $(ARGS)
+
+test-long: $(VENV)/vllm.ok $(DJL)
+	$(BIN)/pytest -n $(JOBS) --dist loadgroup -m long $(ARGS)
 
 test-gpu-runner: $(LMI_VLLM)/installed $(DJL)
 	$(ON_GPU_RUNNER) $(BIN)/pytest -n $(JOBS) --dist loadgroup -m gpu_runner $(ARGS)

@@ -7,13 +7,13 @@ from tests.support.client import together
 from tests.support.servers import VLLM_ON_CPU, Server, write_model_dir
 
 
-def deployment(host, mode, engine, gpu_runner=False):
+def deployment(host, mode, engine, gpu_runner=False, long=False):
     """Name a server for the `server` fixture, with the marks that it needs."""
     marks = [
         getattr(pytest.mark, name) for name in (host, engine) if name in ("djl", "vllm", "trtllm")
     ]
     marks += [pytest.mark.slow] * (engine != "scripted")
-    marks += [pytest.mark.gpu_runner] * gpu_runner
+    marks += [pytest.mark.gpu_runner] * gpu_runner + [pytest.mark.long] * long
     return pytest.param((host, mode, engine), id=f"{host}-{mode}-{engine}", marks=marks)
 
 

@@ -11,7 +11,7 @@ from tests.support import models
 from tests.support.client import lmi, post, together
 from tests.support.servers import VLLM_ON_CPU, Server, write_model_dir
 
-pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.long]
 
 TOKENS = 12
 

@@ -70,7 +70,7 @@ def test_embeddings(tmp_path, where):
     assert too_long.status == 400 and "inputs[1] is 1202 tokens long" in too_long.error
 
 
-@pytest.mark.parametrize("where", [WHERE[0], deployment("djl", "rolling", "vllm")])
+@pytest.mark.parametrize("where", [WHERE[0], deployment("djl", "rolling", "vllm", long=True)])
 def test_reranking(tmp_path, where):
     from sentence_transformers import CrossEncoder
 
@@ -99,6 +99,7 @@ def test_reranking(tmp_path, where):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_retrieval_example():
     command = [sys.executable, djl.ROOT / "examples" / "retrieval.py"]
     profiles = [djl.ROOT / "properties" / name for name in ("embeddings", "rerank", "cpu")]

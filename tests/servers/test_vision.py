@@ -31,8 +31,8 @@ def smolvlm(tmp_path_factory):
     "where",
     [
         deployment("native", "async", "torch"),
-        deployment("djl", "dynamic", "torch"),
-        deployment("native", "async", "vllm"),
+        deployment("djl", "dynamic", "torch", long=True),
+        deployment("native", "async", "vllm", long=True),
         deployment("djl", "rolling", "vllm"),
     ],
 )

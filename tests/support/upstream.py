@@ -30,3 +30,4 @@ def rolling_handler():
 
 if __name__ in sys.argv:
     handle = rolling_handler()
+    register_adapter = sys.modules["djl_python.huggingface"].register_adapter

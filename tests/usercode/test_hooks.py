@@ -59,5 +59,5 @@ async def test_hooks(local, tiny, mode):
 )
 async def test_a_form_that_cannot_be_honoured_stops_the_load(local, code, words):
     with pytest.raises(LoadError, match=words):
-        async with local(model_py=code):
+        async with local(model_py=code, llm_engine="vllm"):
             pass
