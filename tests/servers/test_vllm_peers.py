@@ -7,7 +7,7 @@ import pytest
 
 from tests.servers.conftest import on
 from tests.support import models
-from tests.support.client import lmi, post
+from tests.support.client import lmi, post, wire_tensor
 from tests.support.servers import VLLM_ON_CPU, Server, vllm_serve, write_model_dir
 
 ASCII = {"allowed_token_ids": list(range(97, 123))}  # DJL's handler garbles split characters
@@ -244,3 +244,13 @@ def test_options_that_only_vllm_knows_take_effect(server):
         )
 
     assert [cached(salt) > 0 for salt in "aab"] == [False, True, False]
+
+
+@on("native-async-vllm")
+def test_a_penalty_on_embeddings_never_sees_another_requests_tokens(server, tiny):
+    body = {"prompt": "", "prompt_embeds": wire_tensor(models.embeddings(tiny.base, "Hi"))}
+    refused = post(server, {**body, "repetition_penalty": 1.2})
+    assert (
+        refused.status == 400 and "repetition_penalty is refused with prompt_emb" in refused.error
+    )
+    assert post(server, {**body, "repetition_penalty": 1}).status == 200

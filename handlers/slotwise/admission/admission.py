@@ -87,6 +87,7 @@ class Admission:
         self._check_counts(job)
         options = self._options.check_job(job)
         self._check_features(job, adapters)
+        self._check_penalty_on_embeds(job, options)
         _check_repeated_work(job, options)
         priority, cache_salt = options.pop("priority", 0), options.pop("cache_salt", None)
         if job.constraint and job.constraint.kind != "structural_tag":
@@ -172,6 +173,15 @@ class Admission:
                     f"prompt_logprobs is refused for the adapter {show(adapter.name)}: {reason}",
                     param="prompt_logprobs",
                 )
+
+    def _check_penalty_on_embeds(self, job: GenerateJob, options: Json) -> None:
+        """A penalty that only the model's generation config asks for is left out."""
+        reason, name = self._info.limits.embeds_repetition_penalty, "repetition_penalty"
+        if not reason or not any(isinstance(prompt, Embeds) for prompt in job.prompts):
+            return
+        if options.pop(name, 1) != 1 and name in job.options:
+            message = f"{name} is refused with {job.spelling('prompt')}: {reason}"
+            raise RequestError(message, param=name)
 
     def _with_tool_constraint(
         self, job: GenerateJob, constraint: Constraint, sampling: Sampling

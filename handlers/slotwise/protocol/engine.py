@@ -204,6 +204,7 @@ class EngineLimits:
     bad_word_tokens: int | None = None
     held_back_stop_tokens: int | None = None  # stop and end tokens, when min_tokens is set
     one_token_prompts: str | None = None  # why they are refused, if they are
+    embeds_repetition_penalty: str | None = None  # why that pair is refused, if it is
     # Why prompt logprobs are refused for an adapter that changes lm_head, if they are.
     head_adapter_prompt_logprobs: str | None = None
 

@@ -71,6 +71,7 @@ def limits(config: Any, end_tokens: int) -> EngineLimits:
             temperature,
             items,
             one_token_prompts=short if pads_short_prefills(config) else None,
+            embeds_repetition_penalty="vLLM's runner V1 would apply it to another request's tokens",
             head_adapter_prompt_logprobs=head,
         )
     from vllm.v1.worker.gpu.sample import bad_words, logit_bias
