@@ -122,5 +122,5 @@ def test_remove_leaves_what_another_endpoint_uses(run, aws, archive):
     variants = aws.calls[-2][1]["ProductionVariants"]
     aws.create_endpoint_config(EndpointConfigName="own", ProductionVariants=variants)
     aws.update_endpoint(EndpointName="prod", EndpointConfigName="own")
-    assert run("remove", "prod", "--yes").out.startswith("endpoint config prod-")
+    assert "nothing for prod that can be deleted" in run("remove", "prod", "--yes").err
     assert len(aws.list_models()["Models"]) == len(aws.list_endpoints()["Endpoints"]) == 1
