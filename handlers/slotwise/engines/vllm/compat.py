@@ -45,6 +45,14 @@ def pads_short_prefills(config: Any) -> bool:
     return bool(config.speculative_config) and not uses_gpu_runner(config)
 
 
+def warn_about_speculation(config: Any) -> None:
+    if pads_short_prefills(config):
+        log.warning(
+            "on vLLM's runner V1, option.speculative_config has changed a request's tokens while "
+            "long prompts were prefilled beside it; the cause is not known"
+        )
+
+
 def batch_size(config: Any) -> int:
     return int(config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size)
 

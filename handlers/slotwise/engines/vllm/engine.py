@@ -195,6 +195,7 @@ async def load(settings: Settings) -> VllmEngine:
         raise LoadError(f"vLLM did not start: {describe(error)}") from error
     try:
         envs.enable_envs_cache()  # as its own processes do; else it reads a variable every token
+        compat.warn_about_speculation(llm.vllm_config)
         if settings.pools:
             await pooling.check_task(settings, llm)
         refusal = await lora.guard_head(llm) if settings.enable_lora else None
