@@ -123,7 +123,11 @@ def test_model_py_is_not_run(run, directory, tmp_path):
         ("", {"requirements.txt": "torch"}, "warning: requirements.txt: DJL installs it over"),
         ("VLLM_LOGGING_LEVEL=DEBUG", {}, "--env VLLM_LOGGING_LEVEL=VALUE"),
         ("option.model_id=s3://b/model.tar.gz", {}, "name the prefix"),
-        ("option.model_id=slotwise", {}, "DJL may not choose async mode"),
+        (
+            "option.model_id=w",
+            {"w/config.json": {}, "w/model.safetensors": 0},
+            "DJL may not choose async mode",
+        ),
         ("option.hf_token=x", {}, "DJL may not choose async mode"),
         ("retry_threshold=0", {}, "fails the model for good"),
         ("", {}, "mode    async"),
