@@ -94,7 +94,9 @@ class Server:
         else:
             command = [python, "-m", module, "serve", str(model_dir), "--port", str(self.port)]
         variables.update(SMALL_MACHINE, PYTHONPATH=str(djl.ROOT), TMPDIR=str(self.scratch))
-        environment = {**os.environ, **variables, "PYTHONUNBUFFERED": "1", **(env or {})}
+        # Servers start on threads, and pytest removes this variable between a test's phases.
+        own = {name: os.environ[name] for name in os.environ if name != "PYTEST_CURRENT_TEST"}
+        environment = {**own, **variables, "PYTHONUNBUFFERED": "1", **(env or {})}
         if inherited := os.environ.get("PYTHONPATH"):  # it selects the vLLM release and runner
             environment["PYTHONPATH"] = inherited + os.pathsep + environment["PYTHONPATH"]
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
