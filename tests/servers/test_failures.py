@@ -37,6 +37,7 @@ def served_again(server, old, body):
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 def test_a_dead_vllm_fails_its_clients_and_the_native_ping(tiny, tmp_path):
     with new_server(tiny, tmp_path, "native", "async", "vllm") as server:
         family = server.family()

@@ -106,6 +106,7 @@ def test_each_member_of_a_dynamic_batch_gets_its_own_whole_answer(tiny, tmp_path
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 def test_vllm_serves_with_tensor_parallelism(tiny, tmp_path):
     with new_server(
         tiny, tmp_path, "native", "rolling", "vllm", tensor_parallel_degree=2

@@ -138,6 +138,7 @@ def test_traffic_of_djls_own_handler_replays(run, server, upstream, tiny, tmp_pa
 
 
 @on("native-async-vllm")
+@pytest.mark.long
 def test_chat_prompts_equal_vllm_serves(server, tiny, tmp_path):
     turns = [
         SYSTEM,
