@@ -16,7 +16,7 @@ from slotwise.adapters.files import BadAdapterError
 from slotwise.adapters.sources import ARCHIVE, Rules, is_remote, open_source
 from slotwise.adapters.vetting import vet
 from slotwise.cli.options import ApiKey, Target, Uploads
-from slotwise.common.errors import LoadError
+from slotwise.common.errors import LoadError, printable
 from slotwise.common.s3 import S3Error, split
 from slotwise.common.types import Json
 from slotwise.preflight.inspection import inspect
@@ -194,4 +194,4 @@ def _rows(target: str, region: str | None, key: str | None) -> Iterator[tuple[st
 def list_(target: Target, region: str | None = None, api_key: ApiKey = None) -> None:
     """Print each adapter's name, state and source."""
     for row in _rows(target, region, api_key):
-        typer.echo("\t".join("".join(c if c.isprintable() else "?" for c in cell) for cell in row))
+        typer.echo("\t".join(map(printable, row)))

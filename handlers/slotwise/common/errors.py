@@ -21,13 +21,18 @@ class ErrorKind(enum.Enum):
 _KINDS = {400: ErrorKind.INVALID, 429: ErrorKind.OVERLOADED}
 
 
+def printable(text: str) -> str:
+    """Replace control characters, which could break a header or move a terminal's cursor."""
+    return "".join(char if char.isprintable() else "?" for char in text)
+
+
 class RequestError(Exception):
     """A failure of one request, with the status and the single line that its caller gets."""
 
     def __init__(self, message: str, status: int = 400, param: str | None = None) -> None:
         # DJL makes the message an HTTP reason phrase, where a line break turns the reply into 500.
         line = " ".join(message[: 4 * _LONGEST_MESSAGE].split())[:_LONGEST_MESSAGE]
-        self.message = "".join(c if c.isprintable() else "?" for c in line)
+        self.message = printable(line)
         self.status = status
         self.logged = self.message  # replaced where the message may quote the prompt
         self.param = param

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from slotwise.common.errors import printable
 from slotwise.replay.capture import Broken
 from slotwise.replay.compare import Outcome, Verdict
 from slotwise.replay.replies import Reply
@@ -74,11 +75,6 @@ def _example(result: Result) -> Example:
     return Example(result.exchange.where, request, shown(old) if old else None, shown(new))
 
 
-def _printable(text: str) -> str:
-    """A server's error could otherwise move the terminal's cursor."""
-    return "".join(char if char.isprintable() else "?" for char in text)
-
-
 class Summary:
     def __init__(self) -> None:
         self._groups: dict[Verdict, Group] = {}
@@ -140,12 +136,12 @@ class Summary:
         for outcome, groups in self.by_outcome():
             yield f"{outcome.value}:"
             for cause, group in groups:
-                yield _printable(f"{group.count:8}  {cause}")
+                yield printable(f"{group.count:8}  {cause}")
                 for example in group.examples[:_SHOWN_PLACES]:
-                    yield _printable(f"{'':12}{example.where}")
+                    yield printable(f"{'':12}{example.where}")
         if self.skipped:
             yield f"Broken lines, skipped: {self.skipped}"
-            yield from (_printable(f"{'':12}{b.where}: {b.reason}") for b in self.first_skipped)
+            yield from (printable(f"{'':12}{b.where}: {b.reason}") for b in self.first_skipped)
         for name, sides in self.times.items():
             yield from (f"{name}, {side}: {times}" for side, times in sides.items() if times.counts)
         yield self.headline + "."
