@@ -202,11 +202,18 @@ async def test_speculation_carries_several_tokens_in_a_step_beside_an_adapter(ti
     config = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}'
     prompt, allowed = "AB" * 9, [65, 66]
     adapters = {"a": tiny.a}
-    async with deploy(tmp_path, "vllm", tiny.base, adapters, speculative_config=config) as local:
-        steps, adapted = await asyncio.gather(
+    only_the_best = {"do_sample": True, "temperature": 1.5, "top_k": 1}
+    options = {"speculative_config": config, "max_num_batched_tokens": 64}
+    async with deploy(tmp_path, "vllm", tiny.base, adapters, **options) as local:
+        steps, adapted, sampled = await asyncio.gather(
             steps_of(local.engine, sequence(prompt, 24, options={"allowed_token_ids": allowed})),
             local.ask(lmi(prompt, 24, adapter_id="a", allowed_token_ids=allowed)),
+            # On a CPU, such a row made V1 judge every row's drafts with a random temperature.
+            local.ask(lmi(prompt, 24, allowed_token_ids=allowed, **only_the_best)),
         )
+        # Prefilled in three steps, which killed V1 on a CPU, and then from the prefix cache.
+        seeded = lmi("AB" * 66, 3, do_sample=True, temperature=2, seed=5, ignore_eos=True)
+        chunked, cached = await local.ask(seeded), await local.ask(seeded)
         refused = await local.ask(lmi(prompt, logprob_token_ids=[0]))
         short = await local.ask(lmi([65], 4))
     if ON_GPU_RUNNER:
@@ -219,6 +226,7 @@ async def test_speculation_carries_several_tokens_in_a_step_beside_an_adapter(ti
         for path in (None, tiny.a)
     )
     assert [token for step in steps for token in step.token_ids] == of_base
-    assert adapted.ids == of_adapter
+    assert (adapted.ids, sampled.ids) == (of_adapter, of_base)
+    assert len(chunked.ids) == 3 and chunked.ids == cached.ids
     assert max(len(step.token_ids) for step in steps) > 1
     assert "logit_bias" not in local.engine.info.options

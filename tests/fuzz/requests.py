@@ -95,7 +95,9 @@ def requests(draw, local):
     """
     known = {**dict.fromkeys(sorted(local.engine.info.options), JUNK), **KNOWN}
     ids, body = draw(prompts(local.base))
-    body.update(max_tokens=4, temperature=0, return_token_ids=True, stream=draw(st.booleans()))
+    body.update(max_tokens=4, return_token_ids=True, stream=draw(st.booleans()))
+    # Often sampled, since options such as top_k and seed reach the sampler only then.
+    body["temperature"] = draw(among(0, 1))
     if adapter := draw(among(None, *local.sources)):
         body["adapter"] = adapter
     for name in draw(st.lists(st.sampled_from(sorted(known)), max_size=4, unique=True)):

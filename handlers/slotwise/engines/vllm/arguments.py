@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import os
 import re
 from typing import Any, NoReturn
 
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from slotwise.common.errors import LoadError
@@ -22,6 +24,17 @@ class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
             r"argument --([\w-]+)\S*", lambda m: f"option.{m[1]}".replace("-", "_"), message
         )
         raise LoadError(f"vLLM refuses {masked('', named)}")
+
+
+def _worker_extension(settings: Settings) -> dict[str, Any]:
+    """Slotwise's extension includes the operator's."""
+    # Ray's other machines may not have Slotwise, so they could not import it.
+    on_ray = settings.engine_args.get("distributed_executor_backend") == "ray"
+    if on_ray or not (settings.enable_lora or current_platform.is_cpu()):
+        return {}
+    users = settings.engine_args.get("worker_extension_cls", "")
+    os.environ[compat.USERS_EXTENSION_VARIABLE] = users
+    return {"worker_extension_cls": compat.WORKER_EXTENSION}
 
 
 def _values(settings: Settings) -> dict[str, Any]:
@@ -44,6 +57,7 @@ def _values(settings: Settings) -> dict[str, Any]:
         **settings.engine_args,
         **lmcache.prepare(settings, values["tensor_parallel_size"]),
         **(lora.arguments(settings) if settings.enable_lora else {}),
+        **_worker_extension(settings),
     }
 
 

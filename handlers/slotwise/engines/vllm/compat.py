@@ -9,6 +9,7 @@ from typing import Any
 import vllm
 from vllm import envs
 from vllm.config.lora import LoRAConfig
+from vllm.platforms import current_platform
 
 from slotwise.common.logs import log
 from slotwise.protocol.engine import EngineLimits
@@ -45,12 +46,13 @@ def pads_short_prefills(config: Any) -> bool:
     return bool(config.speculative_config) and not uses_gpu_runner(config)
 
 
-def warn_about_speculation(config: Any) -> None:
-    if pads_short_prefills(config):
-        log.warning(
-            "on vLLM's runner V1, option.speculative_config has changed a request's tokens while "
-            "long prompts were prefilled beside it; the cause is not known"
-        )
+def has_extension(llm: Any) -> bool:
+    return bool(llm.vllm_config.parallel_config.worker_extension_cls == WORKER_EXTENSION)
+
+
+async def mend_cpu_runner(llm: Any) -> None:
+    if current_platform.is_cpu() and not uses_gpu_runner(llm.vllm_config) and has_extension(llm):
+        await llm.collective_rpc("slotwise_mend_cpu_runner")
 
 
 def batch_size(config: Any) -> int:

@@ -27,6 +27,11 @@ _DEAD = "vLLM's engine process has died"
 _MOST_LOGPROBS = 1024  # where vLLM is told to allow any number
 
 
+def _asks_workers(llm: Any) -> bool:
+    """Say whether adapters are checked against the loaded model."""
+    return bool(llm.vllm_config.lora_config) and compat.has_extension(llm)
+
+
 class VllmEngine:
     def __init__(self, settings: Settings, llm: Any, no_prompt_logprobs: str | None) -> None:
         self.llm, self._stall_timeout = llm, settings.stall_timeout
@@ -58,7 +63,7 @@ class VllmEngine:
             # Both, whatever the back end: xgrammar alone passes a regex that then kills vLLM.
             constraint_libraries=["xgrammar", "llguidance"],
             limits=compat.limits(llm.vllm_config, len(end_tokens(tokenizer, own))),
-            layers=lora.LoadedLayers(settings, llm) if lora.has_extension(llm) else None,
+            layers=lora.LoadedLayers(settings, llm) if _asks_workers(llm) else None,
             spell_bad_words=sampling.BadWordSpeller(tokenizer),
             vet_adapter=functools.partial(lora.check_config, llm),
             render_chat=chat.ChatRenderer(settings, llm.renderer, config),
@@ -195,7 +200,7 @@ async def load(settings: Settings) -> VllmEngine:
         raise LoadError(f"vLLM did not start: {describe(error)}") from error
     try:
         envs.enable_envs_cache()  # as its own processes do; else it reads a variable every token
-        compat.warn_about_speculation(llm.vllm_config)
+        await compat.mend_cpu_runner(llm)
         if settings.pools:
             await pooling.check_task(settings, llm)
         refusal = await lora.guard_head(llm) if settings.enable_lora else None
@@ -203,7 +208,7 @@ async def load(settings: Settings) -> VllmEngine:
             "vLLM %s: model runner %s; adapters are checked against the %s; prompt logprobs are %s",
             vllm.__version__,
             "V2" if compat.uses_gpu_runner(llm.vllm_config) else "V1",
-            "loaded model" if lora.has_extension(llm) else "checkpoint",
+            "loaded model" if _asks_workers(llm) else "checkpoint",
             "refused" if refusal else "served",
         )
         return VllmEngine(settings, llm, refusal)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import os
 from collections.abc import Collection
 from typing import Any
 
@@ -47,7 +46,7 @@ def _wants_embedding_layers(settings: Settings) -> bool:
 
 
 def arguments(settings: Settings) -> Json:
-    """Return the engine arguments that turn LoRA on. They include the operator's extension."""
+    """Return the engine arguments that turn LoRA on."""
     slots = settings.max_loras + (adapter_capacity(settings) is not None)
     rank, embedding_layers = settings.max_lora_rank, _wants_embedding_layers(settings)
     values: Json = {
@@ -62,11 +61,6 @@ def arguments(settings: Settings) -> Json:
         targets = settings.engine_args.get("lora_target_modules")
         usual = f"{_LINEAR_LAYERS} lm_head" if embedding_layers else _LINEAR_LAYERS
         values["lora_target_modules"] = targets or usual
-    # Ray's other machines may not have Slotwise, so they could not import the extension.
-    if settings.engine_args.get("distributed_executor_backend") != "ray":
-        values["worker_extension_cls"] = compat.WORKER_EXTENSION
-        users = settings.engine_args.get("worker_extension_cls", "")
-        os.environ[compat.USERS_EXTENSION_VARIABLE] = users
     return values
 
 
@@ -97,13 +91,9 @@ async def guard_head(llm: Any) -> str | None:
         return None
     if compat.EMBEDDING_LORA_IS_OPT_IN:
         return f"vLLM refuses it while adapters may change lm_head; see option.{_EMBEDDING_OPTION}"
-    if has_extension(llm) and all(await llm.collective_rpc("slotwise_guard_head")):
+    if compat.has_extension(llm) and all(await llm.collective_rpc("slotwise_guard_head")):
         return None
     return "it would crash vLLM's LoRA; leave lm_head out of option.lora_target_modules"
-
-
-def has_extension(llm: Any) -> bool:
-    return bool(llm.vllm_config.parallel_config.worker_extension_cls == compat.WORKER_EXTENSION)
 
 
 class LoadedLayers:

@@ -1,6 +1,6 @@
 """Methods that vLLM mixes into its workers, where the loaded model can be asked and patched.
 
-Like `compat.py`, this depends on vLLM's private names. It is used only when LoRA is on.
+Like `compat.py`, this depends on vLLM's private names. It is used with LoRA, and on a CPU.
 """
 
 import functools
@@ -134,6 +134,11 @@ _UsersExtension: Any = resolve_obj_by_qualname(_users) if _users else type("NoEx
 
 
 class Extension(_UsersExtension):  # type: ignore[misc]
+    def slotwise_mend_cpu_runner(self) -> None:
+        from slotwise.engines.vllm import cpu_runner
+
+        cpu_runner.mend(self.model_runner)
+
     def slotwise_layer_sizes(self, layers: list[str]) -> dict[str, _Size]:
         """Return those of PEFT's layer names that this worker would apply."""
         manager = _manager(self)
