@@ -6,6 +6,7 @@ DJL := .components/djl/installed
 # The vLLM of the newest LMI image, and the path that makes it use the model runner of a GPU.
 LMI_VLLM := .components/vllm/0.33.0
 ON_GPU_RUNNER := PYTHONPATH=$(abspath tests/gpu_runner):$(abspath $(LMI_VLLM))
+RUST_FRONT_END := .components/vllm-rs
 TRANSFORMERS := .components/transformers
 TEST_PACKAGES := pytest pytest-asyncio pytest-timeout hypothesis peft psutil
 
@@ -87,7 +88,7 @@ lint: $(VENV)/dev.ok
 docs: $(VENV)/serve.ok
 	$(BIN)/python tools/generate.py
 
-bench: $(VENV)/vllm.ok $(DJL)
+bench: $(RUST_FRONT_END) $(DJL)
 	$(BIN)/python -m benchmarks $(ONLY) $(if $(ROUNDS),--rounds $(ROUNDS))
 
 $(VENV)/serve.ok: pyproject.toml tools/install.sh
@@ -101,6 +102,9 @@ $(VENV)/vllm.ok: $(VENV)/dev.ok
 
 $(LMI_VLLM)/installed: $(VENV)/vllm.ok
 	tools/install.sh official-vllm $(LMI_VLLM) && touch $@
+
+$(RUST_FRONT_END): $(VENV)/vllm.ok
+	$(BIN)/python tools/add_rust_front_end.py $@
 
 $(TRANSFORMERS)/installed: $(VENV)/dev.ok
 	tools/install.sh transformers $(TRANSFORMERS) && touch $@

@@ -6,24 +6,32 @@ on PYTHONPATH, `import vllm` finds that release.
 """
 
 import compileall
+import contextlib
 import importlib.util
 import shutil
 import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 
-def unpack_official_source(version: str, folder: Path) -> None:
+@contextlib.contextmanager
+def official_wheel(version: str) -> Iterator[zipfile.ZipFile]:
     with tempfile.TemporaryDirectory() as downloads:
         pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
         subprocess.run([*pip, "--dest", downloads, f"vllm=={version}"], check=True)
         (wheel,) = Path(downloads).glob("*.whl")
         with zipfile.ZipFile(wheel) as archive:
-            names = [name for name in archive.namelist() if name.startswith("vllm/")]
-            source = [name for name in names if not name.endswith((".so", "/vllm-rs"))]
-            archive.extractall(folder, source)
+            yield archive
+
+
+def unpack_official_source(version: str, folder: Path) -> None:
+    with official_wheel(version) as archive:
+        names = [name for name in archive.namelist() if name.startswith("vllm/")]
+        source = [name for name in names if not name.endswith((".so", "/vllm-rs"))]
+        archive.extractall(folder, source)
 
 
 def link_cpu_kernels(folder: Path) -> None:

@@ -12,6 +12,7 @@ import torch
 
 from slotwise.common.errors import EngineDeadError, LoadError, RequestError
 from slotwise.engines.torch import placement
+from slotwise.engines.torch.choice import Chooser
 from slotwise.engines.torch.sampling import Sampler
 from slotwise.protocol.engine import Adapter
 from slotwise.settings import load
@@ -154,14 +155,15 @@ def test_cut_offs_keep_the_tokens_that_transformers_keeps(name, value):
     logits = torch.randn(30, generator=torch.Generator().manual_seed(0))
     kept = warper(value)(None, logits[None] / 0.9)[0].isfinite().nonzero().flatten().tolist()
     sampler = Sampler(sequence("x", temperature=0.9, seed=1, options={name: value}), (), None)
-    assert {sampler.choose(logits) for _ in range(1500)} == set(kept)
+    steps = Chooser().choose([sampler] * 1500, logits.repeat(1500, 1))
+    assert {step.token_ids[0] for step in steps} == set(kept)
 
 
 def test_presence_and_frequency_penalties_count_the_output_only():
     options = {"presence_penalty": 0.5, "frequency_penalty": 1.0}
     sampler = Sampler(sequence([0, 0, 0], 9, options=options), (), None)
     for _ in range(4):
-        sampler.accept(sampler.choose(torch.tensor([3.0, 1.0, 0.0])))
+        Chooser().choose([sampler], torch.tensor([[3.0, 1.0, 0.0]]))
     assert sampler.generated == [
         0,
         0,
@@ -177,7 +179,7 @@ async def test_it_admits_by_priority_and_within_its_token_bound(tiny, tmp_path):
         await tokens_of(engine, sequence("Hi", 60, priority=priority, options={"ignore_eos": True}))
         order.append(name)
 
-    async with running(tmp_path, tiny.base, max_batch_total_tokens=100) as engine:
+    async with running(tmp_path, tiny.base, max_batch_total_tokens=16) as engine:
         blocker = await endless(engine)
         tasks = [
             asyncio.create_task(run(*case)) for case in (("low", 5), ("usual", 0), ("high", -5))

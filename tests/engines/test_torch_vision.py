@@ -1,7 +1,9 @@
 import asyncio
+from unittest import mock
 
 import pytest
 
+from slotwise.engines.torch import vision
 from tests.support import pictures
 from tests.support.deployments import deploy
 from tests.support.pictures import chat, draw, ids
@@ -33,3 +35,18 @@ async def test_a_model_whose_pictures_attend_both_ways_serves_only_text(tmp_path
         refused, served = await asyncio.gather(local.ask(chat(RED)), local.ask(chat()))
     assert refused.status == 400 and "images are refused: gemma3" in refused.error
     assert ids(served) == pictures.reference(pictures.load(base), base)
+
+
+async def test_the_prefix_cache_tells_pictures_apart(tmp_path):
+    base = pictures.build(tmp_path / "base", "llava")
+    text, reference = "Describe it at some length, and leave nothing out.", pictures.load(base)
+    shown = [RED, BLUE, RED]
+    async with deploy(tmp_path / "model", "torch", base, {}) as local:
+        with mock.patch.object(vision, "embed", wraps=vision.embed) as embed:
+            answers = [await local.ask(chat(picture, text=text)) for picture in shown]
+    assert list(map(ids, answers)) == [
+        pictures.reference(reference, base, picture, text=text) for picture in shown
+    ]
+    usages = [answer.records[-1]["usage"] for answer in answers]
+    assert ["prompt_tokens_details" in usage for usage in usages] == [False, False, True]
+    assert embed.call_count == 2

@@ -1,19 +1,13 @@
 """Decides when a host is told of a stream's new bytes."""
 
 import asyncio
-import os
 
+from slotwise.common import machine
 from slotwise.service.buffer import ReplyBuffer
 
 # A write wakes a thread of the server's and one of the client's, whatever its size. This many keep
 # about a twentieth of a core busy.
 WRITES_A_SECOND_A_CORE = 500
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 class Pacer:
@@ -25,7 +19,7 @@ class Pacer:
 
     def __init__(self, most_delay: float) -> None:
         self._most_delay = most_delay
-        self._seconds_a_write = 1 / (WRITES_A_SECOND_A_CORE * _cores())
+        self._seconds_a_write = 1 / (WRITES_A_SECOND_A_CORE * machine.cores())
         self._loop = asyncio.get_running_loop()
         self._held: dict[ReplyBuffer, None] = {}
         self._in_step = False

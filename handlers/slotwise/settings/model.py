@@ -253,8 +253,9 @@ class TorchOptions(BaseModel):
         "Prompt tokens prefilled between two decode steps, or pooled at once. Unset, by device.",
     )
     max_batch_total_tokens: _Tokens = _about(
-        None, "Bound on rows times longest row. Unset, what fits a share of the free memory."
+        None, "Tokens in the key-value cache. Unset, what fits a share of the free memory."
     )
+    enable_prefix_caching: bool = _about(True, "Reuse the cache of a prompt's known beginning.")
 
 
 class Settings(Options):

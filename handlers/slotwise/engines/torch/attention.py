@@ -1,4 +1,4 @@
-"""Attention for a decoding step that reads each key-value head once.
+"""Attention for a decoding step: by groups of rows, reading each key-value head once.
 
 Under a mask, transformers copies the cache for every query head that shares it, which for a batch
 moves as much memory as the weights do. With one token a row, those heads can be queries instead.
@@ -9,28 +9,49 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from slotwise.engines.torch.cache import Ragged
+
 NAME = "slotwise_sdpa"
 _usual = AttentionInterface()["sdpa"]
+_usual_mask = AttentionMaskInterface()["sdpa"]
 
 
-def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **more: Any) -> Any:
+def _attend_group(module: Any, query: Any, key: Any, value: Any, mask: Any, **more: Any) -> Any:
     rows, heads, tokens, size = query.shape
-    plain = attention_mask is not None and attention_mask.shape[1] == 1
+    plain = mask is not None and mask.shape[1] == 1
     if tokens != 1 or heads == key.shape[1] or not plain or more.get("position_bias") is not None:
-        return _usual(module, query, key, value, attention_mask, **more)
+        return _usual(module, query, key, value, mask, **more)[0]
     output = torch.nn.functional.scaled_dot_product_attention(
         query.reshape(rows, key.shape[1], -1, size),
         key,
         value,
-        attn_mask=attention_mask[..., : key.shape[2]],
+        attn_mask=mask[..., : key.shape[2]],
         scale=more.get("scaling"),
     )
-    return output.reshape(rows, 1, heads, -1), None
+    return output.reshape(rows, 1, heads, -1)
+
+
+def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **more: Any) -> Any:
+    if not isinstance(key, Ragged):
+        return _attend_group(module, query, key, value, attention_mask, **more), None
+    outputs = []
+    for rows, keys, values in key.groups():
+        mask = attention_mask[rows, :, :, -keys.shape[2] :]
+        outputs.append(_attend_group(module, query[rows], keys, values, mask, **more))
+    return torch.cat(outputs), None
+
+
+def _mask(*arguments: Any, **named: Any) -> Any:
+    if named.get("q_length") == 1:  # to learn if it may skip the mask, it would wait for the device
+        named["allow_is_causal_skip"] = False
+    return _usual_mask(*arguments, **named)
 
 
 def use(model: Any) -> None:
     """Switch a model that uses transformers' shared SDPA function."""
+    # cuDNN's attention plans anew for each shape, and the keys grow with every token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if model.config._attn_implementation == "sdpa" and model._supports_attention_backend:
         AttentionInterface.register(NAME, _attend)
-        AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+        AttentionMaskInterface.register(NAME, _mask)
         model.set_attn_implementation(NAME)

@@ -1,105 +1,114 @@
-"""One key-value cache for all running rows, left-padded so that every row ends at one column.
+"""The key-value cache's tensors, and the view of them that the model gets for one forward pass.
 
-Invariants:
-
-- Row i has its `lengths[i]` tokens in the columns just before `end`, and zeros before them.
-- `start` is the first column that any row uses.
-- A decode step is `prepare`, the model's forward pass, and `advance`.
+A layer's keys lie in one tensor of slots, heads and features, and `blocks.py` says which slots are
+whose. For attention, rows of like length are copied out together, aligned at their last token.
+Every layer keeps every token, so a sliding window is only a mask, which the model builds from
+distances between columns.
 """
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from transformers.cache_utils import Cache, DynamicLayer
 
-_SPARE_COLUMNS = 64
+from slotwise.engines.torch.blocks import BLOCK, Blocks, Table
+from slotwise.engines.torch.transfer import upload
+
+
+class _Group(NamedTuple):
+    rows: slice
+    slots: torch.Tensor  # rows by columns, with slot 0 before a shorter row's first token
+
+
+def _split(lengths: Sequence[int], most_padding: float) -> Iterator[slice]:
+    """Cut rows, longest first, into groups that each have at most so many tokens of padding."""
+    first = padding = 0
+    for row, length in enumerate(lengths):
+        padding += lengths[first] - length
+        if padding > most_padding:
+            yield slice(first, row)
+            first, padding = row, 0
+    yield slice(first, len(lengths))
+
+
+class Ragged:
+    """Stands for keys and values of several groups. Only `attention.py` can read it."""
+
+    def __init__(self, layer: "_Layer", groups: list[_Group]) -> None:
+        self._layer, self._groups = layer, groups
+
+    def groups(self) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+        for group in self._groups:
+            yield group.rows, *self._layer.read(group.slots)
 
 
 class _Layer(DynamicLayer):  # type: ignore[misc]
-    """Writes each step's column in place, where transformers' own layer copies all of them."""
-
-    def __init__(self, batch: "BatchCache") -> None:
+    def __init__(self, owner: "PagedCache") -> None:
         super().__init__()
-        self._batch = batch
-        self.buffers: list[torch.Tensor] = []  # keys and values: rows, heads, columns, features
+        self._owner = owner
+        self._buffers: list[torch.Tensor] = []  # keys and values
         self.is_initialized = True
 
+    def _grow(self, states: Sequence[torch.Tensor]) -> None:
+        """Memory is taken as it is needed, and not given back."""
+        blocks = self._owner.blocks
+        size = min(2 * blocks.slots, blocks.planned_slots)
+        if size < blocks.slots:  # a lone row has overdrawn the budget
+            size = blocks.slots + blocks.slots // 4
+        old = self._buffers or [new.new_zeros(BLOCK, new.shape[1], new.shape[3]) for new in states]
+        grown = [buffer.new_empty(size, *buffer.shape[1:]) for buffer in old]
+        for target, source in zip(grown, old, strict=True):
+            target[: len(source)] = source
+        self._buffers = grown
+
+    def read(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        index = slots.view(-1).to(self._buffers[0].device)
+        keys, values = (
+            buffer.index_select(0, index).view(*slots.shape, *buffer.shape[1:]).transpose(1, 2)
+            for buffer in self._buffers
+        )
+        return keys, values
+
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
-        rows, start, end = len(self._batch.lengths), self._batch.start, self._batch.end
-        for buffer, new in zip(self.buffers, (keys, values), strict=True):
-            buffer[:rows, :, end : end + 1] = new
-        return tuple(buffer[:rows, :, start : end + 1] for buffer in self.buffers)
+        owner = self._owner
+        if not self._buffers or len(self._buffers[0]) < owner.blocks.slots:
+            self._grow((keys, values))
+        written = owner.written.to(keys.device)
+        for buffer, new in zip(self._buffers, (keys, values), strict=True):
+            buffer.index_copy_(0, written, new.transpose(1, 2).flatten(0, 1))
+        if len(owner.groups) == 1:
+            return self.read(owner.groups[0].slots)
+        ragged = Ragged(self, owner.groups)
+        return ragged, ragged
 
     def get_seq_length(self, *_: Any) -> int:
-        return self._batch.end - self._batch.start
+        return self._owner.past
 
 
-class BatchCache:
-    """Every layer keeps every column. A sliding window is then only a mask, which the model builds
-    from distances between columns, and those are the same with or without padding on the left."""
+class PagedCache:
+    def __init__(self, blocks: Blocks, layers: int, most_padding: float) -> None:
+        """With no limit to the padding there is one group, which any attention code can read."""
+        self.blocks, self._most_padding = blocks, most_padding
+        self.for_model = Cache(layers=[_Layer(self) for _ in range(layers)])
+        # These describe the forward pass that was prepared last.
+        self.written = torch.zeros(0, dtype=torch.long)
+        self.groups: list[_Group] = []
+        self.past = 0
 
-    def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
-        self.lengths: list[int] = []
-        self.start = self.end = 0
-        self._layers: list[_Layer] = []
-        self._row_room = self._column_room = 0
-        self.cache: Any = None
-
-    def _reshape(self, rows: int, width: int) -> None:
-        """Move to buffers that hold `rows` by `width`, with a little to spare."""
-        used, old = len(self.lengths), self.end - self.start
-        self._row_room, self._column_room = rows, width + _SPARE_COLUMNS
-        for layer in self._layers:
-            for index, buffer in enumerate(layer.buffers):
-                # Zeros, because NaN left in padding would survive the mask.
-                new = buffer.new_zeros(rows, buffer.shape[1], self._column_room, buffer.shape[3])
-                new[:used, :, width - old : width] = buffer[:used, :, self.start : self.end]
-                layer.buffers[index] = new
-        self.start, self.end = width - old, width
-
-    def join(self, alone: Any) -> None:
-        """Add a row from the cache in which its prompt was prefilled."""
-        states = [(layer.keys, layer.values) for layer in alone.layers]
-        row, length = len(self.lengths), states[0][0].shape[2]
-        if not self._layers:
-            self._layers = [_Layer(self) for _ in states]
-            for layer, pair in zip(self._layers, states, strict=True):
-                layer.buffers = [state[:0, :, :0] for state in pair]
-            self.cache = Cache(layers=self._layers)
-        if row == self._row_room or length > self.end:
-            self._reshape(row + 1 + row // 4, max(length, self.end - self.start))
-        first = self.end - length
-        for layer, pair in zip(self._layers, states, strict=True):
-            for buffer, state in zip(layer.buffers, pair, strict=True):
-                buffer[row, :, :first] = 0
-                buffer[row, :, first : self.end] = state[0]
-        self.lengths.append(length)
-        self.start = min(self.start, first)
-
-    def drop(self, row: int) -> None:
-        """Remove a row. The last one takes its place, and columns of padding alone fall away."""
-        last = len(self.lengths) - 1
-        if not last:
-            return self.clear()
-        if row != last:
-            for layer in self._layers:
-                for buffer in layer.buffers:
-                    buffer[row, :, : self.end] = buffer[last, :, : self.end]
-        self.lengths[row] = self.lengths[last]
-        self.lengths.pop()
-        self.start = self.end - max(self.lengths)
-
-    def prepare(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-        """Make room for one more column, and return the step's mask and positions."""
-        width = self.end - self.start
-        if self.end == self._column_room:
-            self._reshape(len(self.lengths), width)
-        positions = torch.tensor(self.lengths, device=device)[:, None]
-        return torch.arange(width + 1, device=device) >= width - positions, positions
-
-    def advance(self) -> None:
-        self.end += 1
-        self.lengths = [length + 1 for length in self.lengths]
+    def prepare(
+        self, tables: Sequence[Table], count: int, device: torch.device
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Plan to add `count` tokens to each row, longest first. Return the mask and positions."""
+        ends = [table.length + count for table in tables]
+        self.past, self.groups = ends[0] - count, []
+        for rows in _split(ends, self._most_padding):
+            slots = np.zeros((rows.stop - rows.start, ends[rows.start]), np.int64)
+            for line, table, end in zip(slots, tables[rows], ends[rows], strict=True):
+                line[-end:] = table.slots[:end]
+            self.groups.append(_Group(rows, upload(slots, device)))
+        self.written = torch.cat([group.slots[:, -count:] for group in self.groups]).view(-1)
+        lengths = upload(ends, device)[:, None]
+        mask = torch.arange(ends[0], device=device) >= ends[0] - lengths
+        return mask.long(), lengths + torch.arange(-count, 0, device=device)

@@ -10,6 +10,7 @@ import torch
 
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
+from slotwise.engines.torch.transfer import upload
 from slotwise.protocol.jobs import Constraint
 from slotwise.text.schemas import map_schemas
 
@@ -40,7 +41,9 @@ class Matcher:
                 f"{self._source} takes too long to check each token; make it less ambiguous",
                 param=self._source,
             )
-        logits.masked_fill_((allowed[: len(logits)] == 0).to(logits.device), float("-inf"))
+        logits.masked_fill_(
+            upload(allowed[: len(logits)] == 0, logits.device, torch.bool), float("-inf")
+        )
 
     def accept(self, token: int) -> bool:
         """Take a token, and say whether the output can go no further."""

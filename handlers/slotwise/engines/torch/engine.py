@@ -9,15 +9,15 @@ import numpy as np
 from slotwise.common.errors import RequestError
 from slotwise.engines.base import Inbox, end_tokens, to_torch
 from slotwise.engines.torch import sampling, vision
-from slotwise.engines.torch.batch import Batch, Row
+from slotwise.engines.torch.batch import Batch
 from slotwise.engines.torch.constraints import ConstraintCompiler
 from slotwise.engines.torch.model import Model
 from slotwise.engines.torch.pooling import PoolingEngine
+from slotwise.engines.torch.row import Row, cache_root
 from slotwise.engines.torch.thread import ThreadedEngine
 from slotwise.protocol.engine import EngineInfo, Sequence, Sink
 from slotwise.settings.model import Settings, TorchOptions
 
-# There is no prefix cache here, so requests share nothing whatever their cache_salt.
 _FEATURES = ("prompt_embeds", "prompt_logprobs", "logits_processor", "priority", "cache_salt")
 
 
@@ -47,23 +47,25 @@ class TorchEngine(ThreadedEngine[Batch]):
         vision.add_to(info, settings, options, model)
         self._dtype = model.module.dtype
         self._constraints = ConstraintCompiler(info.tokenizer, info.vocab_size, info.eos_ids)
+        self._caches_prefixes = options.enable_prefix_caching
         self.batch = Batch(
             model,
+            model.new_cache(options.max_batch_total_tokens, settings.batch_size),
             settings.batch_size,
-            options.max_batch_total_tokens or model.token_budget(),
             options.max_num_batched_tokens or (256 if model.device.type == "cpu" else 2048),
         )
 
     def _row(self, sequence: Sequence, inbox: Inbox) -> Row:
         matcher = self._constraints.compile(sequence.constraint) if sequence.constraint else None
         sampler = sampling.Sampler(sequence, self.info.eos_ids, matcher)
-        prompt = to_torch(sequence.embeds, self._dtype) if sequence.embeds else sequence.token_ids
-        return Row(sequence, prompt, sampler, inbox)
+        embeds = to_torch(sequence.embeds, self._dtype) if sequence.embeds else None
+        root = cache_root(sequence) if self._caches_prefixes else None
+        return Row(sequence, sampler, inbox, root, embeds)
 
     async def generate(self, sequence: Sequence, sink: Sink) -> None:
         await self.check_health()
         prepare = functools.partial(self._row, sequence, Inbox(sink))
-        slow = sequence.constraint or sequence.embeds
+        slow = sequence.constraint or sequence.embeds or sequence.media
         row = await asyncio.to_thread(prepare) if slow else prepare()
         self._commands.put(functools.partial(self.batch.add, row))
         try:

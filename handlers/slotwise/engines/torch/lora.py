@@ -12,6 +12,7 @@ from torch.nn import functional
 from slotwise.adapters.files import LORA_KEY, read_config, read_tensors
 from slotwise.common.tensors import Tensor
 from slotwise.common.types import Json
+from slotwise.engines.torch.transfer import upload
 from slotwise.protocol.engine import Adapter, LayerSize
 
 
@@ -111,8 +112,9 @@ class Lora:
             if engine_id is not None:
                 rows.setdefault(engine_id, []).append(row)
         self._rows = len(engine_ids)
+        device = self._model.device
         self._groups = [
-            (self.loaded[engine_id], None if len(own) == self._rows else torch.tensor(own))
+            (self.loaded[engine_id], None if len(own) == self._rows else upload(own, device))
             for engine_id, own in rows.items()
         ]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,12 +13,16 @@ import transformers
 from slotwise.common.errors import LoadError, describe
 from slotwise.engines.base import read_generation_config
 from slotwise.engines.torch import attention, packing, placement
-from slotwise.engines.torch.cache import BatchCache
+from slotwise.engines.torch.blocks import Blocks, Table
+from slotwise.engines.torch.cache import PagedCache
+from slotwise.engines.torch.transfer import upload
 from slotwise.settings.model import POOLING_TASKS, Settings, TorchOptions
 
 _USE_VLLM = "use the vllm engine"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _DEFAULT_CONTEXT = 2048  # for a model that states no limit, as those with ALiBi do
+# The tokens of padding that cost about as much as one more call of attention.
+_PADDING_ON_CPU, _PADDING_ON_GPU = 256, 8192
 
 
 def _rope_kinds(config: Any) -> dict[str, Any]:
@@ -112,13 +117,14 @@ class Model:
         # transformers is renaming this argument, and older releases know only the second name.
         self._cache_argument = "cache" if "cache" in self._parameters else "past_key_values"
         with torch.inference_mode():
-            self.vocab_size, self._cache_bytes = self._probe()
+            self._probe(math.inf)
             # The probe runs no vision tower, so it could not tell if packing broke one.
-            if packing.pack(self.module, self._text_parts()):
-                try:
-                    self._probe()
-                except LoadError:  # this model reads its layers' weights directly
-                    packing.unpack(self.module)
+            if packing.pack(self.module, self._text_parts()) and not self._passes(math.inf):
+                packing.unpack(self.module)  # this model reads its layers' weights directly
+            self._most_padding: float = math.inf
+            if self._passes(0):  # it hands its keys and values to our attention untouched
+                on_cpu = self.device.type == "cpu"
+                self._most_padding = _PADDING_ON_CPU if on_cpu else _PADDING_ON_GPU
 
     def _text_parts(self) -> list[Any]:
         if self.text_config is self.config:
@@ -133,66 +139,82 @@ class Model:
         logits: torch.Tensor = self.module(**inputs, use_cache=True).logits
         return logits
 
-    def prefill(
-        self, chunk: Sequence[int] | torch.Tensor, cache: Any, all_logits: bool
+    def new_cache(self, most_tokens: int | None, rows: int) -> PagedCache:
+        """Unless the operator has set a bound, it is what fits the memory and can be in use."""
+        fitting = min(
+            placement.cached_tokens_that_fit(self._cache_bytes), rows * self.context_length
+        )
+        fitting = max(fitting, self.context_length)
+        most_tokens = most_tokens or fitting
+        blocks = Blocks(most_tokens, kept_tokens=min(most_tokens, fitting))
+        return PagedCache(blocks, self._cache_layers, self._most_padding)
+
+    def _extend(
+        self, cache: PagedCache, tables: Sequence[Table], count: int, **inputs: Any
     ) -> torch.Tensor:
-        """Add tokens or embeddings to a lone row's cache; return all logits, or the last."""
-        done = cache.get_seq_length()
+        mask, positions = cache.prepare(tables, count, self.device)
+        logits = self._forward(
+            cache.for_model, **inputs, attention_mask=mask, position_ids=positions
+        )
+        for table in tables:
+            table.length += count
+        return logits
+
+    def prefill(
+        self, cache: PagedCache, table: Table, chunk: list[int] | torch.Tensor, all_logits: bool
+    ) -> torch.Tensor:
+        """Add tokens or embeddings to one row; return all logits, or the last."""
         if isinstance(chunk, torch.Tensor):
             inputs = {"inputs_embeds": chunk[None].to(self.device)}
         else:
-            inputs = {"input_ids": torch.tensor([chunk], device=self.device)}
-        logits = self._forward(
-            cache,
-            **inputs,
-            attention_mask=torch.ones(1, done + len(chunk), dtype=torch.long, device=self.device),
-            position_ids=torch.arange(done, done + len(chunk), device=self.device)[None],
-            logits_to_keep=0 if all_logits else 1,
-        )
+            inputs = {"input_ids": upload([chunk], self.device)}
+        keep = 0 if all_logits else 1
+        logits = self._extend(cache, [table], len(chunk), **inputs, logits_to_keep=keep)
         return (logits[0] if all_logits else logits[0, -1:]).float()
 
-    def decode(self, tokens: list[int], batch: BatchCache) -> torch.Tensor:
-        """Add each row's last sampled token, which is not in the cache yet."""
-        mask, positions = batch.prepare(self.device)
-        logits = self._forward(
-            batch.cache,
-            input_ids=torch.tensor(tokens, device=self.device)[:, None],
-            attention_mask=mask.long(),
-            position_ids=positions,
-        )
-        batch.advance()
-        return logits[:, -1].float()
+    def decode(self, cache: PagedCache, tables: Sequence[Table], tokens: list[int]) -> torch.Tensor:
+        """Add one token to each row. The longest row must be the first, and so on."""
+        input_ids = upload(tokens, self.device)[:, None]
+        return self._extend(cache, tables, 1, input_ids=input_ids)[:, -1].float()
 
-    def _probe(self) -> tuple[int, Counter[torch.device]]:
-        """Decode a padded row and compare it with the same row alone, to catch the unforeseen.
+    def _run_alone(self, tokens: list[int]) -> torch.Tensor:
+        """Return the last logits from transformers' own cache, and note that cache's size."""
+        own = transformers.DynamicCache()
+        logits = self._forward(own, input_ids=upload([tokens], self.device))[0, -1].float()
+        self.vocab_size, self._cache_layers = len(logits), len(own.layers)
+        self._cache_bytes: Counter[torch.device] = Counter()  # for one token
+        for layer in own.layers:
+            size = layer.keys.nbytes + layer.values.nbytes
+            self._cache_bytes[layer.keys.device] += size // len(tokens)
+        return logits
 
-        Return the vocabulary's size, and the bytes of cache that a token takes on each device.
-        """
-        name, batch = self.config.model_type, BatchCache()
+    def _probe(self, most_padding: float) -> None:
+        """Decode a row beside a longer one and compare it with the same row alone."""
+        name, blocks, tables = self.config.model_type, Blocks(64, 64), []
         try:
-            for prompt in ([5, 6, 7, 8, 9, 10, 11][: self.context_length - 1], [12, 13]):
-                cache = transformers.DynamicCache()
-                self.prefill(prompt, cache, False)
-                batch.join(cache)
-            size: Counter[torch.device] = Counter()
-            for layer in cache.layers:  # it holds the second prompt's two tokens
-                size[layer.keys.device] += (layer.keys.nbytes + layer.values.nbytes) // 2
-            batched = self.decode([14, 14], batch)[1]
-            alone = self.module(torch.tensor([[12, 13, 14]], device=self.device)).logits[0, -1]
+            alone = self._run_alone([12, 13, 14])
+            cache = PagedCache(blocks, self._cache_layers, most_padding)
+            for prompt in ([5, 6, 7, 8, 9, 10, 11], [12, 13]):
+                tables.append(blocks.open([], len(prompt) + 1))
+                self.prefill(cache, tables[-1], prompt, False)
+            batched = self.decode(cache, tables, [14, 14])[1]
         except Exception as error:
             raise LoadError(
                 f"the torch engine cannot batch {name} ({describe(error)}); {_USE_VLLM}"
             ) from error
         exact = self.module.dtype == torch.float32 and not hasattr(self.module, "hf_quantizer")
-        if not (batched - alone).norm() <= (1e-3 if exact else 0.2) * alone.float().norm():
+        if not (batched - alone).norm() <= (1e-3 if exact else 0.2) * alone.norm():
             raise LoadError(f"{name} gives other results in a padded batch; {_USE_VLLM}")
-        return len(batched), size
+
+    def _passes(self, most_padding: float) -> bool:
+        try:
+            self._probe(most_padding)
+        except LoadError:
+            return False
+        return True
 
     def check_devices(self) -> None:
         """Raise if a CUDA fault has spoilt a device's context. Only a restart repairs that."""
         for device in self._cache_bytes:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
-
-    def token_budget(self) -> int:
-        return max(placement.cached_tokens_that_fit(self._cache_bytes), self.context_length)

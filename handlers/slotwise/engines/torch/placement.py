@@ -1,13 +1,13 @@
 """Which devices the torch engine's model goes to, and how much cache they have room for."""
 
 import importlib.util
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import transformers
 
+from slotwise.common import machine
 from slotwise.common.errors import LoadError
 from slotwise.common.logs import log
 from slotwise.settings.model import Settings, TorchOptions
@@ -70,6 +70,7 @@ def cached_tokens_that_fit(bytes_per_token: Mapping[torch.device, int]) -> int:
     def room(device: torch.device) -> int:
         if device.type == "cuda":
             return torch.cuda.mem_get_info(device)[0] // 2
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 5
+        memory = machine.memory_bytes()
+        return min(memory // 5, (memory - machine.resident_bytes()) // 2)
 
     return min(room(device) // size for device, size in bytes_per_token.items())

@@ -1,4 +1,4 @@
-"""Chooses one row's next token. The order and meaning of the options are vLLM's."""
+"""One row's own part in sampling. The order and meaning of the options are vLLM's."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -8,9 +8,10 @@ import torch
 from slotwise.common.context import CURRENT
 from slotwise.common.errors import RequestError
 from slotwise.engines.torch.constraints import Matcher
+from slotwise.engines.torch.transfer import upload
 from slotwise.protocol.engine import EngineFinish, Sequence
 
-# What this sampler applies. Admission refuses any other field of Sampling.
+# What this and `choice.py` apply. Admission refuses any other field of Sampling.
 OPTIONS = (
     "seed",
     "top_p",
@@ -28,10 +29,10 @@ OPTIONS = (
     "logit_bias",
     "bad_words",
 )
-_NEVER = float("-inf")
+NEVER = float("-inf")
 _COLDEST = 1e-5  # a lower temperature is greedy
-# These options leave the likeliest token as it is.
-_KEEP_THE_BEST = {"ignore_eos", "stop_token_ids", "top_p", "top_k", "min_p", "typical_p"}
+# These options leave the logits as they are until the batch is sampled.
+_NOT_ADJUSTING = {"ignore_eos", "stop_token_ids", "top_p", "top_k", "min_p", "typical_p"}
 
 
 class Sampler:
@@ -39,32 +40,22 @@ class Sampler:
         self, sequence: Sequence, eos_ids: Collection[int], matcher: Matcher | None
     ) -> None:
         self._sequence, self._matcher = sequence, matcher
-        self._sampling = sampling = sequence.sampling
+        self.sampling = sampling = sequence.sampling
         self._generator: torch.Generator | None = None
         self.generated: list[int] = []
         stops = set(sampling.stop_token_ids)
         self._eos_ids = eos_ids
         self._ends = stops if sampling.ignore_eos else stops | set(eos_ids)
-        adjusting = sampling.requested().keys() - _KEEP_THE_BEST
-        self._adjusts = bool(adjusting or matcher or sequence.logits_hook)
-        self.takes_the_best = sampling.temperature < _COLDEST and not self._adjusts
+        adjusting = sampling.requested().keys() - _NOT_ADJUSTING
+        self.adjusts = bool(adjusting or matcher or sequence.logits_hook)
+        self.is_greedy = sampling.temperature < _COLDEST
+        self.logprobs = sequence.logprobs
 
-    def choose(self, logits: torch.Tensor) -> int:
-        if self._adjusts:
-            logits = self._adjusted(logits.clone())
-        best, token = logits.max(0)
-        if not best.isfinite():
-            raise RequestError("the request's options together leave no token to choose")
-        if self._sampling.temperature < _COLDEST:
-            return int(token)
-        if self._generator is None:
-            self._generator = torch.Generator(logits.device)
-            if self._sampling.seed is None:
-                self._generator.seed()
-            else:
-                self._generator.manual_seed(self._sampling.seed)
-        weights = self._narrowed((logits - best) / self._sampling.temperature).softmax(0)
-        return int(torch.multinomial(weights, 1, generator=self._generator))
+    def generator(self, device: torch.device) -> torch.Generator | None:
+        """Return its own source of chance, if it has a seed."""
+        if self._generator is None and self.sampling.seed is not None:
+            self._generator = torch.Generator(device).manual_seed(self.sampling.seed)
+        return self._generator
 
     def accept(self, token: int) -> EngineFinish | None:
         """Record the token, and return why the sequence ends with it, if it does."""
@@ -74,7 +65,7 @@ class Sampler:
         return "length" if len(self.generated) >= self._sequence.max_tokens else None
 
     def _banned(self) -> list[int]:
-        sampling, generated = self._sampling, self.generated
+        sampling, generated = self.sampling, self.generated
         banned = []
         if len(generated) < sampling.min_tokens:
             banned += [*self._ends, *self._eos_ids]
@@ -88,53 +79,35 @@ class Sampler:
             banned += [seen[end] for end in ends if seen[end - size + 1 : end] == start]
         return banned
 
-    def _adjusted(self, logits: torch.Tensor) -> torch.Tensor:
-        sampling, sequence = self._sampling, self._sequence
+    def adjust(self, logits: torch.Tensor) -> None:
+        """Apply this row's biases, penalties and bans in place, without waiting for the device."""
+        sampling, sequence, device = self.sampling, self._sequence, logits.device
         if bias := sampling.logit_bias:
-            logits[list(bias)] += logits.new_tensor(list(bias.values()))
+            logits[upload(list(bias), device)] += upload(list(bias.values()), device, logits.dtype)
         penalty = sampling.repetition_penalty
-        if penalty != 1 and (seen := list({*sequence.token_ids, *self.generated})):
+        if penalty != 1 and (tokens := list({*sequence.token_ids, *self.generated})):
+            seen = upload(tokens, device)
             scores = logits[seen]
             logits[seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
         presence, frequency = sampling.presence_penalty, sampling.frequency_penalty
         if (presence or frequency) and (counts := Counter(self.generated)):
-            logits[list(counts)] -= presence + frequency * logits.new_tensor(list(counts.values()))
+            times = upload(list(counts.values()), device, logits.dtype)
+            logits[upload(list(counts), device)] -= presence + frequency * times
         if sequence.logits_hook:
             CURRENT.set(sequence.context)
-            changed = sequence.logits_hook(list(self.generated), logits)
-            if changed is not None:
-                if not isinstance(changed, torch.Tensor) or changed.shape != logits.shape:
-                    raise RequestError("model.py's logits processor must return the logits", 500)
-                logits = changed.to(logits).clamp(max=torch.finfo(logits.dtype).max / 2)
-        if allowed := list(sampling.allowed_token_ids):
+            # It gets a copy, which it may keep or resize without touching the other rows.
+            own = logits.clone()
+            changed = sequence.logits_hook(list(self.generated), own)
+            if changed is None:
+                changed = own
+            if not isinstance(changed, torch.Tensor) or changed.shape != logits.shape:
+                raise RequestError("model.py's logits processor must return the logits", 500)
+            logits.copy_(changed).clamp_(max=torch.finfo(logits.dtype).max / 2)
+        if sampling.allowed_token_ids:
+            allowed = upload(sampling.allowed_token_ids, device)
             kept = logits[allowed]
-            logits.fill_(_NEVER)[allowed] = kept
+            logits.fill_(NEVER)[allowed] = kept
         if banned := [token for token in self._banned() if token < len(logits)]:
-            logits[banned] = _NEVER
+            logits.index_fill_(0, upload(banned, device), NEVER)
         if self._matcher:
             self._matcher.restrict(logits)
-        return logits
-
-    def _narrowed(self, logits: torch.Tensor) -> torch.Tensor:
-        """Apply the cut-offs, to logits whose largest is zero."""
-        sampling = self._sampling
-        if min_p := sampling.min_p:
-            logits = logits.masked_fill(logits.exp() < min_p, _NEVER)
-        if top_k := sampling.top_k:
-            logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], _NEVER)
-        if (top_p := sampling.top_p) < 1:
-            logits = _first_mass(logits, -logits, top_p)
-        if (typical_p := sampling.typical_p) < 1:
-            surprise = -logits.log_softmax(0)
-            entropy = (logits.softmax(0) * surprise).nansum()
-            logits = _first_mass(logits, (surprise - entropy).abs(), typical_p)
-        return logits
-
-
-def _first_mass(logits: torch.Tensor, rank: torch.Tensor, mass: float) -> torch.Tensor:
-    """Keep tokens in ascending `rank` until they hold `mass` of the probability."""
-    order = rank.argsort()
-    chances = logits.softmax(0)[order]
-    beyond = chances.cumsum(0) - chances >= mass
-    beyond[0] = False
-    return logits.index_fill(0, order[beyond], _NEVER)

@@ -5,6 +5,7 @@ stopped at the door of its language model, and those embeddings are prefilled li
 is right only if the language model is given nothing else, so each request checks that it is not.
 """
 
+import hashlib
 import threading
 from typing import Any
 
@@ -73,6 +74,24 @@ def add_to(info: EngineInfo, settings: Settings, options: TorchOptions, model: M
         most = most_pictures(options.limit_mm_per_prompt)
         info.media = {"image": _UNLIMITED if most is None else most}
     info.refusals = {**info.refusals, **refusals}
+
+
+def digest(inputs: Any) -> bytes | None:
+    """Identify a chat's pictures, whatever its text. None if the processor's output is unusual."""
+    result = hashlib.sha256()
+    for name, value in sorted(inputs.items()):
+        if not isinstance(value, torch.Tensor):
+            return None
+        if value.is_floating_point() or value.shape != inputs["input_ids"].shape:
+            result.update(f"{name} {value.dtype} {value.shape}".encode())
+            result.update(value.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return result.digest()
+
+
+def is_past_pictures(model: Model, token_ids: list[int], done: int) -> bool:
+    """Say whether the first `done` tokens hold every picture, so that none has to be embedded."""
+    marker = getattr(model.config, "image_token_id", None)
+    return marker in token_ids[:done] and marker not in token_ids[done:]
 
 
 class _Reached(Exception):
