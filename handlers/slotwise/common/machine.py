@@ -1,7 +1,6 @@
 """The cores and the memory that this process may use, which in a container are its cgroup's."""
 
 import contextlib
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,10 +28,15 @@ def _cgroups(controller: str) -> Iterator[Path]:
                 yield from (tree / folder for folder in (own, *own.parents))
 
 
+def allowed_cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
 def cores() -> float:
-    """Return the cores that it may run on, or its quota of CPU time if that is less."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    limits: list[float] = [len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1]
+    """Return how many cores it may run on, or its quota of CPU time if that is less."""
+    limits: list[float] = [len(allowed_cores())]
     for folder in _cgroups("cpu"):
         old = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         quota = _words(folder / "cpu.max") or old
@@ -41,8 +45,13 @@ def cores() -> float:
     return min(limits)
 
 
-def whole_cores() -> int:
-    return max(math.floor(cores()), 1)
+def busy_seconds() -> float:
+    """Return the time that all processes have ever spent on the cores that this one may use."""
+    names, words, ticks = {f"cpu{core}" for core in allowed_cores()}, _words(_PROC / "stat"), 0
+    for at, word in enumerate(words):
+        if word in names:
+            ticks += sum(map(int, words[at + 1 : at + 4]))  # user, nice and system
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def memory_bytes() -> int:

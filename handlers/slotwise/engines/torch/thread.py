@@ -14,6 +14,7 @@ import torch
 
 from slotwise.common.errors import EngineDeadError, RequestError, describe
 from slotwise.common.logs import log
+from slotwise.engines.torch.cores import ThreadCount
 from slotwise.engines.torch.lora import Lora
 from slotwise.protocol.engine import Adapter, EngineInfo
 from slotwise.settings.model import Settings, TorchOptions
@@ -65,6 +66,7 @@ class ThreadedEngine(ABC, Generic[W]):
 
     def _main(self, settings: Settings) -> None:
         try:
+            threads = ThreadCount()
             self._load(settings, TorchOptions.model_validate(settings.engine_args))
             self.info.layers = self.batch.lora
         except BaseException as error:
@@ -73,6 +75,7 @@ class ThreadedEngine(ABC, Generic[W]):
         try:
             with torch.inference_mode():
                 while self._run_commands():
+                    threads.adjust()
                     for work in self.batch.stages:
                         work()
                         if outbox := self.batch.take_outbox():

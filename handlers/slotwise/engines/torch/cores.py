@@ -1,0 +1,41 @@
+"""Keeps torch's threads within the cores that are free for them.
+
+Its threads spin while they wait for each other, hundreds of times a token. If one of them shares a
+core with other work, or the container's quota has run out, every such wait lasts a time slice.
+"""
+
+import math
+import time
+
+import torch
+
+from slotwise.common import machine
+
+_WINDOW_SECONDS = 0.5
+
+
+def _others_seconds() -> float:
+    return machine.busy_seconds() - time.process_time()
+
+
+class ThreadCount:
+    """Create it, and call it, on the thread that runs the model."""
+
+    def __init__(self) -> None:
+        # torch's own choice follows OMP_NUM_THREADS, but no quota.
+        self._most = max(min(torch.get_num_threads(), math.floor(machine.cores())), 1)
+        self._since, self._others = time.monotonic(), _others_seconds()
+        self._use(self._most)
+
+    def _use(self, threads: int) -> None:
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+
+    def adjust(self) -> None:
+        now = time.monotonic()
+        if self._most == 1 or now - self._since < _WINDOW_SECONDS:
+            return
+        others = _others_seconds()
+        taken = (others - self._others) / (now - self._since)
+        self._since, self._others = now, others
+        self._use(max(min(round(len(machine.allowed_cores()) - taken), self._most), 1))
