@@ -6,6 +6,8 @@ from pathlib import Path
 from tests.support import djl
 
 os.environ.update(djl.NO_CALLS_HOME)
+# vLLM's core then runs the model itself, as on one GPU, and no process spins while it waits.
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
 from benchmarks import costs, embeddings, fairness, growth, handler_cost, on_torch, on_vllm
 
@@ -14,8 +16,9 @@ BENCHMARKS = {
     "handler": (handler_cost.run, 3),
     "growth": (growth.run, 3),
     "costs": (costs.run, 5),
-    "djl": (on_vllm.under_djl, 15),
-    "native": (on_vllm.native, 15),
+    "djl": (on_vllm.under_djl, 5),
+    "native": (on_vllm.native, 7),
+    "chats": (on_vllm.chats, 7),
     "torch": (on_torch.run, 3),
     "embeddings": (embeddings.run, 7),
     "fairness": (fairness.run, 11),

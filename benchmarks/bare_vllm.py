@@ -24,6 +24,7 @@ async def _load(llm: Any, job: dict[str, Any]) -> dict[str, float]:
                 max_tokens=length,
                 ignore_eos=True,
                 logprobs=job["logprobs"],
+                detokenize=False,  # as Slotwise asks, so that vLLM does the same work for both
                 output_kind=RequestOutputKind.DELTA,
             )
             sent: float | None = time.perf_counter()
@@ -55,7 +56,7 @@ async def main(port: int, arguments: dict[str, Any]) -> None:
             await _load(llm, await request.json()) if request.method == "POST" else {}
         )
 
-    app = Starlette(routes=[Route("/ping", answer), Route("/load", answer, methods=["POST"])])
+    app = Starlette(routes=[Route("/health", answer), Route("/load", answer, methods=["POST"])])
     await uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=port)).serve()
 
 

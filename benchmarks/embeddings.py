@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.load import drive, words
-from benchmarks.on_vllm import SPIN_SECONDS
 from benchmarks.results import Figures, alternate, publish, summarise
 from tests.support import models
 from tests.support.servers import POOLING_ON_CPU, Server, vllm_serve, write_model_dir
@@ -21,7 +20,6 @@ ENCODE, VLLM_SERVE = "sentence-transformers' encode", "vllm serve"
 
 
 def _served(server: Server) -> Figures:
-    time.sleep(SPIN_SECONDS)
     bodies = [
         {"input": TEXTS[start : start + TEXTS_A_REQUEST], "encoding_format": "base64"}
         for start in range(0, len(TEXTS), TEXTS_A_REQUEST)
@@ -32,7 +30,6 @@ def _served(server: Server) -> Figures:
 
 def _encoded(model: Any) -> Figures:
     """It gets every text in one call, so that it can sort them all by length."""
-    time.sleep(SPIN_SECONDS)
     began = time.perf_counter()
     model.encode(TEXTS)
     return {"texts_per_second": len(TEXTS) / (time.perf_counter() - began)}

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.load import Json, drive, words
-from benchmarks.on_vllm import OPTIONS, SPIN_SECONDS
 from benchmarks.results import Figures, alternate, publish, spread, summarise
+from benchmarks.vllm_servers import OPTIONS
 from tests.support import models
 from tests.support.servers import Server, vllm_serve, write_model_dir
 
@@ -30,7 +30,6 @@ def _ask(server: Server, tenant: str, body: Json) -> int:
 
 
 def _throughput(server: Server) -> Figures:
-    time.sleep(SPIN_SECONDS)
     bodies = [_body(seed) for seed in range(FLOOD * BATCH)]
     return {
         "tokens_per_second": len(bodies) * TOKENS / drive(server.port, bodies, 999, PATH).seconds
@@ -40,7 +39,6 @@ def _throughput(server: Server) -> Figures:
 def _quiet_wait(server: Server) -> float:
     """Return the time to a quiet tenant's one token behind a flood, in units of a batch's time."""
     bodies = [_body(seed) for seed in range(FLOOD * BATCH)]
-    time.sleep(SPIN_SECONDS)
     batch_seconds = drive(server.port, bodies, 999, PATH).seconds / FLOOD
     with ThreadPoolExecutor(1) as pool:
         flood = pool.submit(drive, server.port, bodies, 999, PATH)

@@ -24,6 +24,7 @@ class Seen:
     seconds: float = 0.0
     first_bytes: list[float] = field(default_factory=list)
     longest_gap: float = 0.0
+    reads: int = 0
     replies: list[bytes] = field(default_factory=list)
 
 
@@ -47,6 +48,7 @@ class _Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         now = time.perf_counter()
         self._parts.append(data)
+        self._seen.reads += 1
         if self._in_body:
             self._seen.longest_gap = max(self._seen.longest_gap, now - self._last)
         else:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks import vllm_servers
 from benchmarks.handler_cost import smol
 from benchmarks.load import drive, words
-from benchmarks.on_vllm import bare_server
 from benchmarks.results import Figures, alternate, publish, summarise
 from tests.support.servers import Server, write_model_dir
 
@@ -75,9 +75,10 @@ def run(folder: Path, rounds: int) -> None:
     )
     model_dir = write_model_dir(folder, model_id=path, rolling_batch="torch", max_model_len=512)
     limits = {"max_num_seqs": STREAMS, "kv_cache_memory_bytes": 512 << 20}
+    limits.update(max_model_len=512, max_num_batched_tokens=512)
     with (
         Server(model_dir, "native", env={"OMP_NUM_THREADS": str(cores)}) as ours,
-        bare_server(folder, path, cores, **limits) as vllm,
+        vllm_servers.bare(folder, path, cores, **limits) as vllm,
     ):
         generate, slotwise = (
             functools.partial(_static, first, tokenizer),

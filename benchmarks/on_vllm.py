@@ -1,157 +1,180 @@
-"""Tokens a second on real vLLM, over bare AsyncLLM doing the same work."""
+"""What a front end costs on real vLLM, beside its peers and beside bare AsyncLLM."""
 
 import contextlib
 import functools
 import itertools
-import json
 import statistics
-import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
+from benchmarks import vllm_servers
 from benchmarks.load import Json, drive, words
-from benchmarks.results import Figures, alternate, cpu_seconds, publish, summarise
-from tests.support import models
-from tests.support.servers import VLLM_ON_CPU, Server, vllm_serve, write_model_dir
+from benchmarks.results import Figures, Rounds, alternate, cpu_seconds, publish, ratio, summarise
+from benchmarks.vllm_servers import STREAMS
+from tests.support.servers import Server
 
-STREAMS, REQUESTS, TOKENS_OUT = 64, 192, 128
-PROMPTS = [
-    f"{seed:03} {words(20, seed)}"[:60] for seed in range(REQUESTS)
-]  # 61 with the start token
-OPTIONS = {name: value for name, value in VLLM_ON_CPU.items() if name != "llm_engine"}
-# An LMI stream carries each token's logprob and an OpenAI one does not, so each has its baseline.
-BARE = {"LMI": "Bare AsyncLLM with logprobs", "OpenAI": "Bare AsyncLLM"}
-
-SPIN_SECONDS = 1.1  # vLLM's processes spin for a second after their last step
+REQUESTS, TOKENS_OUT = 128, 96
+PROMPTS = [f"{seed:03} {words(56, seed)}" for seed in range(REQUESTS)]
+# The peers' way to share a write between steps. Slotwise's writes carry at most this many here.
+STREAM_INTERVAL = 3
 # DJL's Java takes about this many loads to be compiled, and until then costs twice as much.
-WARM_UPS = {"djl": 8}
+WARM_UPS = {"djl": 4}
+_FIXED = {"temperature": 0, "ignore_eos": True}
+_CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+_TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": _CITY}}]
+_COST = "front_us_per_token"
 
 
-def bare_server(folder: Path, model: Path | str, threads: int = 1, **changes: object) -> Server:
-    arguments = {
-        **OPTIONS,
-        "model": str(model),
-        "dtype": "float32",
-        "enforce_eager": True,
-        **changes,
+class Load(NamedTuple):
+    path: str
+    bodies: list[Json]
+    tokens: int = TOKENS_OUT  # in each reply
+
+
+def completions(**more: object) -> Load:
+    fixed = {"max_tokens": TOKENS_OUT, "stream": True, **_FIXED, **more}
+    return Load("/v1/completions", [{"prompt": prompt, **fixed} for prompt in PROMPTS])
+
+
+def lmi() -> Load:
+    """An LMI stream always carries each token's logprob."""
+    fixed = {"parameters": {"max_new_tokens": TOKENS_OUT, **_FIXED}, "stream": True}
+    return Load("/invocations", [{"inputs": prompt, **fixed} for prompt in PROMPTS])
+
+
+def short_chats(**more: object) -> Load:
+    fixed = {"max_tokens": TOKENS_OUT, "stream": True, **_FIXED, **more}
+    chats = [{"messages": [{"role": "user", "content": prompt}], **fixed} for prompt in PROMPTS]
+    return Load("/v1/chat/completions", chats)
+
+
+def long_chats() -> Load:
+    """Nineteen turns, 2,000 tokens in all. Chats repeat, so that the engine has them cached."""
+
+    def turns(seed: int) -> list[Json]:
+        roles = zip(range(19), itertools.cycle(("user", "assistant")))
+        return [{"role": role, "content": words(100, 100 * seed + at)} for at, role in roles]
+
+    fixed = {"max_tokens": 8, "stream": True, **_FIXED}
+    chats = [{"messages": turns(seed % 32), **fixed} for seed in range(REQUESTS)]
+    return Load("/v1/chat/completions", chats, tokens=8)
+
+
+def _run(server: Server, load: Load) -> Figures:
+    if "benchmarks.bare_vllm" in server.process.cmdline():
+        job = {"prompts": PROMPTS, "lengths": [load.tokens] * REQUESTS, "streams": STREAMS}
+        job["logprobs"] = 0 if load.path == "/invocations" else None
+        return dict(server.http.post("/load", json=job).json())
+    path = "/invocations" if server.host == "djl" else load.path
+    seen = drive(server.port, load.bodies, STREAMS, path)
+    return {
+        "tokens_per_second": REQUESTS * load.tokens / seen.seconds,
+        "ttft_ms": statistics.median(seen.first_bytes) * 1000,
+        "tokens_a_read": REQUESTS * load.tokens / seen.reads,
     }
-    escaped = json.dumps(arguments).replace("{", "{{").replace("}", "}}")
-    command = [sys.executable, "-m", "benchmarks.bare_vllm", "{port}", escaped]
-    return Server(folder, "vllm", command=command, env={"OMP_NUM_THREADS": str(threads)})
 
 
-def _with_cpu(server: Server, work: Callable[[], Figures]) -> Figures:
-    time.sleep(SPIN_SECONDS)
-    front = server.worker()
-    processes = {"front": [front], "engine": front.children(recursive=True)}
-    processes.update({"jvm": [server.process]} if server.host == "djl" else {})
-    before = {name: sum(map(cpu_seconds, group)) for name, group in processes.items()}
-    figures = work()
-    for name, group in processes.items():
+def measure(server: Server, load: Load) -> Figures:
+    groups = vllm_servers.processes(server)
+    before = {name: sum(map(cpu_seconds, group)) for name, group in groups.items()}
+    figures = _run(server, load)
+    for name, group in groups.items():
         used = sum(map(cpu_seconds, group)) - before[name]
-        figures[f"{name}_us_per_token"] = used / (REQUESTS * TOKENS_OUT) * 1e6
+        figures[f"{name}_us_per_token"] = used / (REQUESTS * load.tokens) * 1e6
+    figures["requests_per_front_second"] = 1e6 / (figures[_COST] * load.tokens)
     return figures
 
 
-def _bare(server: Server, logprobs: int | None) -> Figures:
-    job = {
-        "prompts": PROMPTS,
-        "lengths": [TOKENS_OUT] * REQUESTS,
-        "streams": STREAMS,
-        "logprobs": logprobs,
-    }
-    return dict(server.http.post("/load", json=job).json())
-
-
-def _served(server: Server, schema: str) -> Figures:
-    def body(prompt: str) -> Json:
-        fixed = {"temperature": 0, "ignore_eos": True}
-        if schema == "LMI":
-            return {
-                "inputs": prompt,
-                "parameters": {"max_new_tokens": TOKENS_OUT, **fixed},
-                "stream": True,
-            }
-        return {"prompt": prompt, "max_tokens": TOKENS_OUT, "stream": True, **fixed}
-
-    path = "/invocations" if server.host == "djl" or schema == "LMI" else "/v1/completions"
-    seen = drive(server.port, [body(prompt) for prompt in PROMPTS], STREAMS, path)
-    return {
-        "tokens_per_second": REQUESTS * TOKENS_OUT / seen.seconds,
-        "ttft_ms": statistics.median(seen.first_bytes) * 1000,
-    }
-
-
-def _compare(
-    name: str, title: str, bare: Server, servers: dict[str, tuple[Server, str]], rounds: int
-) -> None:
-    """`servers` gives each contender's server and the schemas that it is measured on."""
-    work, baselines = {}, {}
-    for schema, label in BARE.items():
-        chosen = {
-            f"{who}, {schema}": s for who, (s, schemas) in servers.items() if schema in schemas
-        }
-        if chosen:
-            work[label] = bare, functools.partial(_bare, bare, 0 if schema == "LMI" else None)
-            work.update(
-                {who: (s, functools.partial(_served, s, schema)) for who, s in chosen.items()}
-            )
-            baselines.update(dict.fromkeys([label, *chosen], label))
-    everyone = [bare, *(server for server, _ in servers.values())]
+def _race(cases: dict[str, tuple[Server, Load]], rounds: int) -> Rounds:
+    servers = dict.fromkeys(server for server, _ in cases.values())
     with contextlib.ExitStack() as stack:
-        for server in everyone:
+        for server in servers:
             stack.push(server)
-        for server in everyone:
+        for server in servers:
             server.__enter__()
-        for server in everyone:
-            loads = [load for owner, load in work.values() if owner is server]
-            for load in itertools.islice(itertools.cycle(loads), WARM_UPS.get(server.host, 2)):
-                load()
-        contenders = {who: functools.partial(_with_cpu, *pair) for who, pair in work.items()}
-        results = alternate(contenders, rounds)
-    publish(name, title, summarise(results, "tokens_per_second", baselines), rounds)
-
-
-def _handler(folder: Path, model: Path, host: str, mode: str, **options: object) -> Server:
-    settings = {
-        **OPTIONS,
-        "max_rolling_batch_size": STREAMS,
-        "tensor_parallel_degree": 1,
-        **options,
-    }
-    return Server(write_model_dir(folder, mode, model_id=model, **settings), host)
-
-
-def under_djl(folder: Path, rounds: int) -> None:
-    model, both = models.build(folder / "tiny"), "LMI OpenAI"
-    ours = {"llm_engine": "vllm"}
-    unshared = {**ours, "max_stream_delay": "0"}
-    theirs = {"entryPoint": "tests.support.upstream", "rolling_batch": "vllm"}
-    contenders = {
-        "Slotwise rolling": ("rolling", ours, both),
-        "Slotwise async": ("async", ours, both),
-        "Slotwise rolling, a write a step": ("rolling", unshared, both),
-        "Slotwise async, a write a step": ("async", unshared, both),
-        "DJL's rolling handler": ("rolling", theirs, "LMI"),
-        "DJL's async handler": ("async", {"entryPoint": "benchmarks.upstream_async"}, both),
-    }
-    servers = {
-        who: (_handler(folder / str(number), model, "djl", mode, **options), schemas)
-        for number, (who, (mode, options, schemas)) in enumerate(contenders.items())
-    }
-    bare = bare_server(folder, model, max_num_seqs=STREAMS)
-    _compare("djl", "Under DJL: tokens a second over bare AsyncLLM", bare, servers, rounds)
+        for server in servers:
+            loads = [load for owner, load in cases.values() if owner is server]
+            count = max(WARM_UPS.get(server.host, 1), len({load.path for load in loads}))
+            for load in itertools.islice(itertools.cycle(loads), count):
+                _run(server, load)
+        contenders: dict[str, Callable[[], Figures]] = {
+            name: functools.partial(measure, *case) for name, case in cases.items()
+        }
+        return alternate(contenders, rounds)
 
 
 def native(folder: Path, rounds: int) -> None:
-    model = models.build(folder / "tiny")
-    flags = ("--max-num-seqs", str(STREAMS), "--disable-uvicorn-access-log")
-    ours = functools.partial(_handler, model=model, host="native", mode="async", llm_engine="vllm")
-    servers = {
-        "Slotwise native": (ours(folder / "n"), "OpenAI"),
-        "Slotwise native, a write a step": (ours(folder / "u", max_stream_delay=0), "OpenAI"),
-        "vllm serve": (vllm_serve(model, folder, *flags), "OpenAI"),
+    model = vllm_servers.build_model(folder / "model")
+    start = functools.partial(vllm_servers.handler, model=model, host="native", mode="async")
+    ours = start(folder / "shared", llm_engine="vllm")
+    unshared = start(folder / "unshared", llm_engine="vllm", max_stream_delay=0)
+    python = vllm_servers.own_front_end(folder, model)
+    rust = vllm_servers.own_front_end(folder, model, rust=True)
+    cases = {
+        "vllm serve": (python, completions()),
+        "vllm serve, stream_interval": (python, completions(stream_interval=STREAM_INTERVAL)),
+        "Rust front end": (rust, completions()),
+        "Rust front end, stream_interval": (rust, completions(stream_interval=STREAM_INTERVAL)),
+        "Slotwise": (ours, completions()),
+        "Slotwise, LMI with logprobs": (ours, lmi()),
+        "Slotwise, a write a step": (unshared, completions()),
+        "Bare AsyncLLM": (vllm_servers.bare(folder, model), completions()),
     }
-    bare = bare_server(folder, model, max_num_seqs=STREAMS)
-    _compare("native", "Without DJL: tokens a second over bare AsyncLLM", bare, servers, rounds)
+    results = _race(cases, rounds)
+    rows = summarise(results, _COST, dict.fromkeys(cases, "vllm serve"))
+    for name, row in rows.items():
+        row["speed_over_bare"] = ratio(results, name, "Bare AsyncLLM", "tokens_per_second")
+    more = {
+        "logprobs_over_none": ratio(results, "Slotwise, LMI with logprobs", "Slotwise", _COST),
+        "over_rust": ratio(results, "Slotwise", "Rust front end", _COST),
+    }
+    title = "Front-end CPU time a token, over vllm serve's (lower is better)"
+    publish("native", title, rows, rounds, **more)
+
+
+def chats(folder: Path, rounds: int) -> None:
+    model = vllm_servers.build_model(folder / "model")
+    flags = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+    options = {"llm_engine": "vllm", "enable_auto_tool_choice": True, "tool_call_parser": "hermes"}
+    servers = {
+        "vllm serve": vllm_servers.own_front_end(folder, model, *flags),
+        "Rust front end": vllm_servers.own_front_end(folder, model, *flags, rust=True),
+        "Slotwise": vllm_servers.handler(folder / "ours", model, "native", "async", **options),
+    }
+    loads = {
+        "2,000-token chats": long_chats(),
+        "chats": short_chats(),
+        "chats with a tool parser": short_chats(tools=_TOOLS, tool_choice="auto"),
+    }
+    pairs = [(f"{who}, {kind}", who, kind) for kind in loads for who in servers]
+    results = _race({name: (servers[who], loads[kind]) for name, who, kind in pairs}, rounds)
+    rows = summarise(results, _COST, {name: f"vllm serve, {kind}" for name, _, kind in pairs})
+    publish("chats", "Front-end CPU time, over vllm serve's (lower is better)", rows, rounds)
+
+
+def under_djl(folder: Path, rounds: int) -> None:
+    model = vllm_servers.build_model(folder / "model")
+    loads = {"OpenAI": completions(), "LMI": lmi()}
+    ours = {"llm_engine": "vllm"}
+    upstream = {"entryPoint": "tests.support.upstream", "rolling_batch": "vllm"}
+    handlers = {
+        "Slotwise native": ("native", "async", ours),
+        "Slotwise rolling": ("djl", "rolling", ours),
+        "Slotwise async": ("djl", "async", ours),
+        "DJL's rolling handler": ("djl", "rolling", upstream),
+        "DJL's async handler": ("djl", "async", {"entryPoint": "benchmarks.upstream_async"}),
+    }
+    servers = {"Bare AsyncLLM": vllm_servers.bare(folder, model)}
+    for number, (who, (host, mode, options)) in enumerate(handlers.items()):
+        servers[who] = vllm_servers.handler(folder / str(number), model, host, mode, **options)
+    # DJL's rolling handler has no completions, and its async one serves LMI through them.
+    left_out = {("DJL's rolling handler", "OpenAI"), ("DJL's async handler", "LMI")}
+    pairs = [(who, kind) for kind in loads for who in servers if (who, kind) not in left_out]
+    results = _race({f"{who}, {kind}": (servers[who], loads[kind]) for who, kind in pairs}, rounds)
+    baselines = {f"{who}, {kind}": f"Bare AsyncLLM, {kind}" for who, kind in pairs}
+    rows = summarise(results, "tokens_per_second", baselines)
+    for who, kind in pairs:
+        name = f"{who}, {kind}"
+        rows[name]["front_over_native"] = ratio(results, name, f"Slotwise native, {kind}", _COST)
+    publish("djl", "Under DJL: tokens a second over bare AsyncLLM", rows, rounds)

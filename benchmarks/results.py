@@ -37,13 +37,18 @@ def spread(values: list[float]) -> Figures:
     return {"median": statistics.median(values), "low": min(values), "high": max(values)}
 
 
+def ratio(results: Rounds, name: str, baseline: str, figure: str) -> dict[str, Any]:
+    """Compare two contenders within each round."""
+    pairs = zip(results[name], results[baseline], strict=True)
+    return {**spread([own[figure] / other[figure] for own, other in pairs]), "to": baseline}
+
+
 def summarise(results: Rounds, figure: str, baselines: Mapping[str, str]) -> dict[str, Any]:
     """Give each figure's spread, and the ratio of `figure` to its baseline's in the same round."""
     rows = {}
     for name, rounds in results.items():
         row: dict[str, Any] = {key: spread([one[key] for one in rounds]) for key in rounds[0]}
-        pairs = zip(rounds, results[baselines[name]], strict=True)
-        row["ratio"] = {**spread([a[figure] / b[figure] for a, b in pairs]), "to": baselines[name]}
+        row["ratio"] = ratio(results, name, baselines[name], figure)
         row["rounds"] = [one[figure] for one in rounds]
         rows[name] = row
     return rows

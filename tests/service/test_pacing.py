@@ -50,7 +50,7 @@ def writes(monkeypatch):
     def run(streams, step_ms, cores=2, most_delay=0.05, close=False):
         clock, seen = Clock(), []
         monkeypatch.setattr(asyncio, "get_running_loop", lambda: clock)
-        monkeypatch.setattr(pacing, "_cores", lambda: cores)
+        monkeypatch.setattr(pacing.machine, "cores", lambda: cores)
 
         def notify(buffer):
             data = buffer.take(99)[0]
@@ -75,7 +75,7 @@ def writes(monkeypatch):
     [
         {"streams": 4, "step_ms": 9},
         {"streams": 256, "step_ms": 9, "cores": 64},
-        {"streams": 256, "step_ms": 30},
+        {"streams": 256, "step_ms": 60},
         {"streams": 256, "step_ms": 9, "most_delay": 0},
     ],
     ids=["few streams", "many cores", "slow steps", "turned off"],
@@ -85,11 +85,11 @@ def test_nothing_waits_without_a_gain(writes, case):
 
 
 def test_quick_steps_share_a_write_and_a_silent_engine_strands_nothing(writes):
-    assert writes(256, 9) == [(0, "0"), (9, "1"), (54, "23456"), (104, "789")]
+    assert writes(256, 9) == [(0, "0"), (9, "1"), (63, "234567"), (122, "89")]
 
 
 def test_the_last_bytes_do_not_wait(writes):
-    assert writes(256, 9, close=True)[-2:] == [(54, "23456"), (81, "789")]
+    assert writes(256, 9, close=True)[-2:] == [(63, "234567"), (81, "89")]
 
 
 @pytest.mark.parametrize(("delay", "shared"), [(0, False), (1, True)])

@@ -123,7 +123,7 @@ class Server:
 
     def ping(self):
         with contextlib.suppress(httpx.TransportError):
-            return self.http.get("/ping").status_code
+            return self.http.get("/health" if self.host == "vllm" else "/ping").status_code
 
     def __enter__(self):
         try:
@@ -163,8 +163,8 @@ class Server:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-def vllm_serve(model, folder, *flags):
-    """Return `vllm serve` as a Server, with the same engine arguments as Slotwise gets."""
+def vllm_serve(model, folder, *flags, env=None):
+    """Return `vllm serve` as a Server, with Slotwise's engine arguments unless flags differ."""
     # The CPU build has another name, and the command looks its own version up by the usual one.
     shim = Path(folder, "vllm-0.dist-info")
     shim.mkdir(exist_ok=True)
@@ -173,4 +173,5 @@ def vllm_serve(model, folder, *flags):
     command += ["--host", "127.0.0.1", "--port", "{port}", "--dtype", "float32", "--enforce-eager"]
     for name in ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"):
         command += [f"--{name}", str(VLLM_ON_CPU[name])]
-    return Server(folder, "vllm", command=[*command, *flags], env={"PYTHONPATH": str(folder)})
+    variables = {"PYTHONPATH": str(folder), **(env or {})}
+    return Server(folder, "vllm", command=[*command, *flags], env=variables)

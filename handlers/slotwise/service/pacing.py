@@ -23,7 +23,7 @@ class Pacer:
         self._loop = asyncio.get_running_loop()
         self._held: dict[ReplyBuffer, None] = {}
         self._in_step = False
-        self._stepped_at = self._due = 0.0
+        self._stepped_at = self._affordable_at = self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
     def write(self, buffer: ReplyBuffer, data: bytes) -> None:
@@ -40,16 +40,19 @@ class Pacer:
     def _after_step(self) -> None:
         self._in_step, now = False, self._loop.time()
         step_seconds, self._stepped_at = now - self._stepped_at, now
-        if now + step_seconds >= self._due:
+        if not self._timer:
+            self._deadline = now + self._most_delay
+        # Bytes never wait for a step that will come too late, nor when a write is affordable.
+        if now >= self._affordable_at or now + step_seconds > self._deadline:
             self._release()
         elif not self._timer:
-            self._timer = self._loop.call_at(self._due, self._release)
+            self._timer = self._loop.call_at(self._deadline, self._release)
 
     def _release(self) -> None:
         if self._timer:
             self._timer.cancel()
         held, self._held, self._timer = self._held, {}, None
-        self._due = self._loop.time() + min(len(held) * self._seconds_a_write, self._most_delay)
+        self._affordable_at = self._loop.time() + len(held) * self._seconds_a_write
         for buffer in held:
             if buffer.chunks and not buffer.done:
                 buffer.notify(buffer)

@@ -12,9 +12,10 @@ from vllm.config.lora import LoRAConfig
 from vllm.platforms import current_platform
 
 from slotwise.common.logs import log
-from slotwise.protocol.engine import EngineLimits
+from slotwise.protocol.engine import EngineLimits, Step
 
-NEWEST_TRIED = (0, 35)
+TRIED = ((0, 23), (0, 26), (0, 28), (0, 31), (0, 32), (0, 33), (0, 35))  # see tools/matrix.py
+NEWEST_TRIED = TRIED[-1]
 WORKER_EXTENSION = "slotwise.engines.vllm.worker.Extension"
 USERS_EXTENSION_VARIABLE = "SLOTWISE_VLLM_WORKER_EXTENSION"
 
@@ -126,6 +127,62 @@ def redirect_collector(collector: Any, put: Callable[[Any], None]) -> None:
 
 def restore_collector(collector: Any) -> None:
     vars(collector).pop("put", None)
+
+
+def _scored(tokens: list[int], scores: Any, alternatives: int | None) -> Step:
+    """Each row of the core's arrays has the sampled token first, and then the likeliest."""
+    rows = scores.logprobs.tolist()
+    step = Step(tokens, [row[0] for row in rows])
+    if alternatives:
+        pairs = zip(scores.logprob_token_ids.tolist(), rows, strict=True)
+        step.top = [list(zip(*pair, strict=True))[1 : alternatives + 1] for pair in pairs]
+    return step
+
+
+class Shortcut:
+    """A monkeypatch: takes ordinary tokens straight from the core's batch of outputs.
+
+    For each token, vLLM's output processor would build objects that Slotwise only takes apart.
+    It still gets a sequence's first and last output and anything unusual, and its statistics are
+    kept up here. On a release that was not tried, it gets everything.
+    """
+
+    def __init__(self, llm: Any) -> None:
+        self._processor = processor = llm.output_processor
+        self._followed: dict[str, tuple[Callable[[Step], None], int | None, Any]] = {}
+        # With an interval, the processor holds tokens back, and these would overtake them.
+        self.is_on = version() in TRIED and llm.vllm_config.scheduler_config.stream_interval == 1
+        if self.is_on:
+            self._usual, processor.process_outputs = processor.process_outputs, self._process
+
+    def follow(
+        self, collector: Any, take: Callable[[Step], None], alternatives: int | None
+    ) -> None:
+        """Give `take`, which must not raise, the steps of a sequence that has had a token."""
+        if self.is_on and (state := self._processor.request_states.get(collector.request_id)):
+            self._followed[collector.request_id] = take, alternatives, state.stats
+
+    def leave(self, collector: Any) -> None:
+        if self.is_on:
+            self._followed.pop(collector.request_id, None)
+
+    def _process(self, outputs: list[Any], now: float, totals: Any, **more: Any) -> Any:
+        others, find = [], self._followed.get
+        for output in outputs:
+            followed, tokens = find(output.request_id), output.new_token_ids
+            is_unusual = output.finish_reason is not None or output.events or not tokens
+            if followed is None or is_unusual or output.num_nans_in_logits:
+                others.append(output)
+                continue
+            take, alternatives, stats = followed
+            if totals is not None:
+                totals.num_generation_tokens += len(tokens)
+                totals.inter_token_latencies_iter.append(now - stats.last_token_ts)
+                stats.num_generation_tokens += len(tokens)
+                stats.last_token_ts = now
+            scores = output.new_logprobs
+            take(Step(tokens) if scores is None else _scored(tokens, scores, alternatives))
+        return self._usual(others, now, totals, **more)
 
 
 def give_prompt_to_parser(parser: Any, token_ids: list[int]) -> None:

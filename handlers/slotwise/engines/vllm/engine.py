@@ -35,6 +35,7 @@ def _asks_workers(llm: Any) -> bool:
 class VllmEngine:
     def __init__(self, settings: Settings, llm: Any, no_prompt_logprobs: str | None) -> None:
         self.llm, self._stall_timeout = llm, settings.stall_timeout
+        self._shortcut = compat.Shortcut(llm)
         self._by_priority = llm.vllm_config.scheduler_config.policy == "priority"
         config, tokenizer = llm.model_config, llm.renderer.tokenizer
         if config.runner_type != "generate" and not settings.pools:
@@ -133,7 +134,7 @@ class VllmEngine:
         reader = Reader(sequence, sink, self.info.eos_ids)
         try:
             params = sampling.sampling_params(sequence, self._avoids_cache(sequence))
-            await reader.read(await self._add(sequence, params))
+            await reader.read(await self._add(sequence, params), self._shortcut)
         except Exception as error:
             raise self._failure(error, sequence, reader.begun) from None
         finally:

@@ -62,8 +62,8 @@ class _EnoughError(Exception):
 class Reader:
     """Reads a collector with `get`, but takes what lies between the first and last output early.
 
-    Waking a task costs as much as rendering a token, so the collector's `put` is pointed here. If
-    vLLM should stop calling it, every output still arrives through `get`.
+    Waking a task costs as much as rendering a token, so the collector's `put` is pointed here, and
+    the shortcut brings most tokens sooner still. Without either, every output arrives by `get`.
     """
 
     def __init__(self, sequence: Sequence, sink: Sink, eos_ids: frozenset[int]) -> None:
@@ -74,28 +74,38 @@ class Reader:
         self.begun = False
         self.finished = False  # vLLM has let go of the request
 
-    async def read(self, collector: Any) -> None:
-        keep, ending = collector.put, False
+    async def read(self, collector: Any, shortcut: compat.Shortcut) -> None:
+        keep, ending, sink = collector.put, False, self._sink
 
-        # It runs in the one task that serves every request, so nothing may be raised from it.
-        def put(output: Any) -> None:
+        def end(last: Any) -> None:
             nonlocal ending
+            ending = True
+            shortcut.leave(collector)
+            keep(last)
+
+        # These two run in the one task that serves every request, so nothing may be raised.
+        def put(output: Any) -> None:
             try:
                 if ending or isinstance(output, Exception) or output.finished:
-                    ending = True
-                    keep(output)
+                    end(output)
                 elif self._take(output):
-                    raise _EnoughError
+                    end(_EnoughError())
             except Exception as error:
-                ending = True
-                keep(error)
+                end(error)
+
+        def take_step(step: Step) -> None:
+            if sink(step):
+                end(_EnoughError())
 
         try:
             while not self._take(await collector.get()):
                 compat.redirect_collector(collector, put)
+                if self.begun and not (self._bans or self._chosen):
+                    shortcut.follow(collector, take_step, self._alternatives)
         except _EnoughError:
             pass
         finally:
+            shortcut.leave(collector)
             compat.restore_collector(collector)
 
     def _take(self, output: Any) -> bool:
