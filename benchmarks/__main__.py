@@ -9,7 +9,16 @@ os.environ.update(djl.NO_CALLS_HOME)
 # vLLM's core then runs the model itself, as on one GPU, and no process spins while it waits.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
-from benchmarks import costs, embeddings, fairness, growth, handler_cost, on_torch, on_vllm
+from benchmarks import (
+    costs,
+    embeddings,
+    fairness,
+    growth,
+    handler_cost,
+    on_torch,
+    on_vllm,
+    torch_cases,
+)
 
 # Each with its default number of rounds.
 BENCHMARKS = {
@@ -20,6 +29,7 @@ BENCHMARKS = {
     "native": (on_vllm.native, 7),
     "chats": (on_vllm.chats, 7),
     "torch": (on_torch.run, 3),
+    "torch_cases": (torch_cases.run, 5),
     "embeddings": (embeddings.run, 7),
     "fairness": (fairness.run, 11),
 }

@@ -65,21 +65,23 @@ def _longest_gaps(server: Server) -> Figures:
             "max_tokens": 1,
         },
     }
+    requests = {name: (request_bytes(intruder), b"200") for name, intruder in intruders.items()}
+    # Refused by its first two bytes, so this pause is what DJL takes to carry the body.
+    requests["as_large_but_unread"] = request_bytes(b"\x1f\x8b" + data.encode()), b"415"
     gaps = {}
-    for name, intruder in intruders.items():
-        request = request_bytes(intruder)
+    for name, (request, status) in requests.items():
         with ThreadPoolExecutor(1) as pool:
-            streams = pool.submit(drive, server.port, [body(seed, 100) for seed in range(32)], 32)
+            streams = pool.submit(drive, server.port, [body(seed, 60) for seed in range(32)], 32)
             time.sleep(1)
             with socket.create_connection(("127.0.0.1", server.port)) as connection:
                 connection.sendall(request)
-                assert connection.recv(12).endswith(b"200")
+                assert connection.recv(12).endswith(status)
             gaps[name] = streams.result().longest_gap * 1000
     return gaps
 
 
 def _gaps(server: Server, rounds: int) -> dict[str, Figures]:
-    seen = [_longest_gaps(server) for _ in range(rounds)]
+    seen = [_longest_gaps(server) for _ in range(2 * rounds + 1)]
     return {name: spread([one[name] for one in seen]) for name in seen[0]}
 
 

@@ -82,5 +82,7 @@ async def start(settings: Settings, files: Copies, is_restarted: bool = False) -
     gc.collect()
     gc.freeze()
     atexit.register(gc.unfreeze)  # or native libraries report their objects as leaked
+    # While a thread reads a large body, the event loop waits this long after each system call.
+    sys.setswitchinterval(0.001)
     log.info("ready in %.1f s", time.monotonic() - began)
     return service

@@ -15,7 +15,8 @@ def short_runs(monkeypatch):
 
 
 def test_the_parser_never_sees_a_long_run(monkeypatch):
-    body, parsed, loads = {"a": [{"data": RUN * 9}, 1.5], "b": RUN * 8}, [], orjson.loads
+    body = {"a": [{"data": RUN * 9}, 1.5], "b": RUN * 8, "url": f"data:image/png;base64,{RUN * 3}"}
+    parsed, loads = [], orjson.loads
     monkeypatch.setattr(orjson, "loads", lambda data: loads(parsed.append(data) or data))
     assert large_json.loads(json.dumps(body).encode()) == body
     assert len(parsed) == 1 and b"QUJD" not in parsed[0]
@@ -24,6 +25,7 @@ def test_the_parser_never_sees_a_long_run(monkeypatch):
 def test_any_text_reads_as_the_standard_library_reads_it():
     chance = random.Random(0)
     texts = [RUN, f'"{RUN}"', f"{RUN}\\", f"é{RUN}", f"\n{RUN}", "", "a", "1" * 40]
+    texts += [f"data:a/b;base64,{RUN}", f"data:é;base64,{RUN}"]
 
     def value(depth):
         kind, size = chance.randrange(4 if depth else 2), range(chance.randrange(4))

@@ -11,7 +11,6 @@ from slotwise.common.checks import check_nesting
 from slotwise.common.errors import RequestError, show
 from slotwise.dialects import large_json
 from slotwise.dialects.csv_body import read_csv
-from slotwise.dialects.value_count import check_json
 from slotwise.protocol.dialect import RawRequest
 
 _SEND_JSON = "send JSON with the header Content-Type: application/json"
@@ -75,7 +74,6 @@ def decode_body(raw: RawRequest, most_bytes: int) -> Any:
         return {"inputs": read_csv(_text(data, content_type))}
     plain = data[0] < 0x80 and ("charset" not in content_type or "utf-8" in content_type)
     utf8 = data if plain else _text(data, content_type).encode()
-    check_json(utf8)
     try:
         value = large_json.loads(utf8)
     except orjson.JSONDecodeError as error:

@@ -14,24 +14,26 @@ from slotwise.common.tensors import STORAGE, Tensor
 from slotwise.common.types import Json
 
 _MOST_DIMENSIONS = 8
-_BASE64_SLICE = 1 << 20
+_BASE64_SLICE = 1 << 18
 
 
-def decode_base64(name: str, text: object) -> bytearray:
+def decode_base64(name: str, text: object) -> memoryview:
     if not isinstance(text, str):
         raise RequestError(f"{name} must be base64 text, got {show(text)}", param=name)
     if "\n" in text:
         text = "".join(text.split())
-    raw = bytearray()
+    raw, size = np.empty(len(text) * 3 // 4, np.uint8).data, 0
     try:
         # In slices, because one long call would hold the interpreter and stall every stream.
         for start in range(0, len(text), _BASE64_SLICE):
-            raw += binascii.a2b_base64(text[start : start + _BASE64_SLICE])
+            part = binascii.a2b_base64(text[start : start + _BASE64_SLICE])
+            raw[size : size + len(part)] = part
+            size += len(part)
     except ValueError:
         raise RequestError(f"{name} is not valid base64", param=name) from None
-    if len(raw) != (len(text) - text[-2:].count("=")) * 3 // 4:  # binascii skips foreign characters
+    if size != (len(text) - text[-2:].count("=")) * 3 // 4:  # binascii skips foreign characters
         raise RequestError(f"{name} is not valid base64", param=name)
-    return raw
+    return raw[:size]
 
 
 def is_wire_tensor(value: object) -> bool:

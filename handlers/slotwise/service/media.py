@@ -19,7 +19,7 @@ from slotwise.service.workers import Pool
 from slotwise.settings.model import Settings
 
 _MOST_REDIRECTS = 5
-_SLICE = 1 << 20  # base64 is decoded in slices, because each call holds up every other thread
+_SLICE = 1 << 18  # base64 is decoded in slices, because each call holds up every other thread
 
 
 def _refuse(part: MediaPart, problem: str) -> RequestError:

@@ -6,6 +6,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+import numpy as np
 import vllm
 from vllm import envs
 from vllm.config.lora import LoRAConfig
@@ -139,6 +141,20 @@ def _scored(tokens: list[int], scores: Any, alternatives: int | None) -> Step:
     return step
 
 
+def _decode_small_arrays_directly(decoder: Any) -> None:
+    """A monkeypatch. A token's logprob comes as three arrays, which cost more than all its rest."""
+    usual = decoder.dec_hook
+
+    def hook(kind: type, value: Any) -> Any:
+        if kind is np.ndarray and type(value[2]) is memoryview:
+            dtype, shape, data = value
+            return np.ndarray(shape, dtype, data)
+        return usual(kind, value)
+
+    kind = decoder.decoder.type
+    decoder.decoder = msgspec.msgpack.Decoder(kind, ext_hook=decoder.ext_hook, dec_hook=hook)
+
+
 class Shortcut:
     """A monkeypatch: takes ordinary tokens straight from the core's batch of outputs.
 
@@ -154,6 +170,7 @@ class Shortcut:
         self.is_on = version() in TRIED and llm.vllm_config.scheduler_config.stream_interval == 1
         if self.is_on:
             self._usual, processor.process_outputs = processor.process_outputs, self._process
+            _decode_small_arrays_directly(llm.engine_core.decoder)
 
     def follow(
         self, collector: Any, take: Callable[[Step], None], alternatives: int | None
