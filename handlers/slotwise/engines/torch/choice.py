@@ -54,6 +54,26 @@ _CUT_OFFS: dict[str, _CutOff] = {
     "typical_p": _typical_p,
 }
 _NO_CUT_OFF = Sampling()
+_ROOM_FOR_TIES = 256  # top_k also keeps every token that ties with its last
+
+
+def _cut(logits: torch.Tensor, rows: list[Sampling]) -> torch.Tensor:
+    for name, cut_off in _CUT_OFFS.items():
+        asked = [getattr(sampling, name) for sampling in rows]
+        if chosen := [
+            row for row, value in enumerate(asked) if value != getattr(_NO_CUT_OFF, name)
+        ]:
+            index = upload(chosen, logits.device)
+            logits[index] = cut_off(logits[index], [asked[row] for row in chosen])
+    return logits
+
+
+def _cut_among_the_best(logits: torch.Tensor, rows: list[Sampling]) -> torch.Tensor:
+    """With top_k, few tokens need sorting. They stay in order of id, which decides ties."""
+    count = min(max(sampling.top_k for sampling in rows) + _ROOM_FOR_TIES, logits.shape[1])
+    tokens = logits.topk(count, sorted=False).indices.sort(1).values
+    kept = _cut(logits.gather(1, tokens), rows)
+    return logits.fill_(NEVER).scatter_(1, tokens, kept)
 
 
 class Chooser:
@@ -76,11 +96,12 @@ class Chooser:
 
     def _draw(self, logits: torch.Tensor, samplers: list[Sampler]) -> torch.Tensor:
         logits = logits / _column([sampler.sampling.temperature for sampler in samplers], logits)
-        for name, cut_off in _CUT_OFFS.items():
-            asked = [getattr(sampler.sampling, name) for sampler in samplers]
-            if rows := [row for row, v in enumerate(asked) if v != getattr(_NO_CUT_OFF, name)]:
+        for has_top_k, cut in ((True, _cut_among_the_best), (False, _cut)):
+            if rows := [
+                row for row, s in enumerate(samplers) if bool(s.sampling.top_k) == has_top_k
+            ]:
                 index = upload(rows, logits.device)
-                logits[index] = cut_off(logits[index], [asked[row] for row in rows])
+                logits[index] = cut(logits[index], [samplers[row].sampling for row in rows])
         # The largest chance over an exponential variate is a fair draw, and needs no wait.
         chances = logits.softmax(1)
         scores = (chances / self._noise(chances, samplers)).masked_fill(chances == 0, -1)
