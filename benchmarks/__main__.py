@@ -31,7 +31,7 @@ BENCHMARKS = {
     "torch": (on_torch.run, 3),
     "torch_cases": (torch_cases.run, 5),
     "embeddings": (embeddings.run, 7),
-    "fairness": (fairness.run, 11),
+    "fairness": (fairness.run, 25),
 }
 
 parser = argparse.ArgumentParser(prog="make bench")

@@ -4,14 +4,16 @@ import asyncio
 import json
 from unittest import mock
 
+import numpy as np
 import pytest
+from prometheus_client import REGISTRY
 
 from slotwise.common.errors import RequestError
 from tests.fuzz.search import search
 from tests.support import models
 from tests.support.client import lmi
 from tests.support.costly import CRASHING, SLOW
-from tests.support.deployments import ENGINES, ON_GPU_RUNNER, deploy
+from tests.support.deployments import ENGINES, ON_GPU_RUNNER, ROUNDING, deploy
 from tests.support.local import until
 
 
@@ -147,6 +149,45 @@ async def test_adapters_on_the_embedding_and_head_equal_peft_in_a_mixed_batch(de
 async def test_a_request_that_names_a_token_outside_the_model_reaches_no_engine(deployed):
     answer = await beside_a_neighbour(deployed, json.dumps(lmi([65, 2048])).encode())
     assert answer.status == 400 and "2047" in answer.error
+
+
+def vllm_counts():
+    names = (
+        "vllm:generation_tokens_total",
+        "vllm:request_generation_tokens_sum",
+        "vllm:inter_token_latency_seconds_count",
+    )
+    samples = [sample for family in REGISTRY.collect() for sample in family.samples]
+    return np.array([sum(s.value for s in samples if s.name == name) for name in names])
+
+
+async def test_every_token_is_scored_and_counted_with_or_without_the_shortcut(deployed):
+    adapter, prompt = deployed.sources["a"], models.ids_of("Count")
+    tokens = models.reference(deployed.base, prompt, 6, adapter, min_new_tokens=6)
+    expected = models.logprobs(deployed.base, prompt + tokens[:-1], adapter)[-6:].topk(2)
+
+    async def check():
+        body = lmi("Count", 6, True, adapter_id="a", min_tokens=6, top_n_tokens=2)
+        tops = [record["top_tokens"] for record in (await deployed.ask(body)).records]
+        assert [[token["id"] for token in top] for top in tops] == expected.indices.tolist()
+        scores = [token["logprob"] for top in tops for token in top]
+        assert scores == pytest.approx(expected.values.flatten().tolist(), abs=ROUNDING)
+
+    await check()
+    if deployed.engine.info.name != "vllm":
+        return
+    from slotwise.engines.vllm import compat
+
+    shortcut = deployed.engine.shortcut
+    for is_on in (shortcut.is_on, False):  # off is how a release that was not tried runs
+        before = vllm_counts()
+        with (
+            mock.patch.object(shortcut, "is_on", is_on),
+            mock.patch.object(compat, "_scored", wraps=compat._scored) as scored,
+        ):
+            await check()
+        assert (vllm_counts() - before).tolist() == [6, 6, 5]
+        assert bool(scored.call_count) == is_on and not shortcut._followed
 
 
 async def test_a_short_seeded_search_finds_nothing(deployed):

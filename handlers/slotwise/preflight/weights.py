@@ -6,10 +6,9 @@ from pathlib import Path
 
 from slotwise.common.errors import LoadError
 from slotwise.common.types import Json
-from slotwise.settings.model import POOLING_TASKS, Settings
+from slotwise.settings.model import POOLING_TASKS, WEIGHT_SUFFIXES, Settings
 from slotwise.settings.resolve import Resolution
 
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".engine")
 _ENCODER = re.compile(r"(?i)bert|mpnet|electra")
 
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import slotwise
 from slotwise.common.errors import LoadError
+from slotwise.settings.model import WEIGHT_SUFFIXES
 from slotwise.settings.sources import FILE_NAME
 
 # The handler's other imports (pydantic, numpy, prometheus_client, transformers) come with vLLM.
 _NOT_IN_THE_IMAGE = ("orjson>=3.9",)
 DEFAULT_PYTHONS = ("3.12", "3.13")
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".engine")
 
 
 def _download(target: Path, pythons: Sequence[str], machine: str) -> None:
@@ -55,7 +55,9 @@ def _contents(model_dir: Path, staging: Path, output: Path, weights: bool) -> di
     for file in _files(model_dir):
         name = file.relative_to(model_dir)
         is_ours = name.parts[0] == "slotwise" or file.is_relative_to(output)
-        if not (is_ours or (not weights and file.suffix in _WEIGHTS and len(name.parts) == 1)):
+        if not (
+            is_ours or (not weights and file.suffix in WEIGHT_SUFFIXES and len(name.parts) == 1)
+        ):
             contents[name] = file
     package = Path(slotwise.__file__).parent
     contents.update({file.relative_to(package.parent): file for file in _files(package)})

@@ -22,6 +22,7 @@ TASKS: dict[Task, tuple[str, ...]] = {
     "classify": ("classify", "text-classification"),
     "rerank": ("rerank", "text-ranking"),
 }
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".engine")
 POOLING_TASKS = "option.task=text-embedding, classify or rerank"
 
 _DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}

@@ -69,15 +69,17 @@ def _cut(logits: torch.Tensor, rows: list[Sampling]) -> torch.Tensor:
 
 
 def _cut_among_the_best(logits: torch.Tensor, rows: list[Sampling]) -> torch.Tensor:
-    """With top_k, few tokens need sorting. They stay in order of id, which decides ties."""
+    """With top_k, few tokens need sorting."""
     count = min(max(sampling.top_k for sampling in rows) + _ROOM_FOR_TIES, logits.shape[1])
-    tokens = logits.topk(count, sorted=False).indices.sort(1).values
+    tokens = logits.topk(count, sorted=False).indices
     kept = _cut(logits.gather(1, tokens), rows)
     return logits.fill_(NEVER).scatter_(1, tokens, kept)
 
 
 class Chooser:
-    def __init__(self) -> None:
+    def __init__(self, sorts_whole_rows: bool = False) -> None:
+        """Whole rows sort more slowly, but tied logits keep the order that seeds rely on."""
+        self._cut_with_top_k = _cut if sorts_whole_rows else _cut_among_the_best
         self._unseeded: dict[torch.device, torch.Generator] = {}
 
     def _noise(self, like: torch.Tensor, samplers: list[Sampler]) -> torch.Tensor:
@@ -96,7 +98,7 @@ class Chooser:
 
     def _draw(self, logits: torch.Tensor, samplers: list[Sampler]) -> torch.Tensor:
         logits = logits / _column([sampler.sampling.temperature for sampler in samplers], logits)
-        for has_top_k, cut in ((True, _cut_among_the_best), (False, _cut)):
+        for has_top_k, cut in ((True, self._cut_with_top_k), (False, _cut)):
             if rows := [
                 row for row, s in enumerate(samplers) if bool(s.sampling.top_k) == has_top_k
             ]:

@@ -35,7 +35,7 @@ def _asks_workers(llm: Any) -> bool:
 class VllmEngine:
     def __init__(self, settings: Settings, llm: Any, no_prompt_logprobs: str | None) -> None:
         self.llm, self._stall_timeout = llm, settings.stall_timeout
-        self._shortcut = compat.Shortcut(llm)
+        self.shortcut = compat.Shortcut(llm)
         self._by_priority = llm.vllm_config.scheduler_config.policy == "priority"
         config, tokenizer = llm.model_config, llm.renderer.tokenizer
         if config.runner_type != "generate" and not settings.pools:
@@ -134,7 +134,7 @@ class VllmEngine:
         reader = Reader(sequence, sink, self.info.eos_ids)
         try:
             params = sampling.sampling_params(sequence, self._avoids_cache(sequence))
-            await reader.read(await self._add(sequence, params), self._shortcut)
+            await reader.read(await self._add(sequence, params), self.shortcut)
         except Exception as error:
             raise self._failure(error, sequence, reader.begun) from None
         finally:
@@ -205,14 +205,17 @@ async def load(settings: Settings) -> VllmEngine:
         if settings.pools:
             await pooling.check_task(settings, llm)
         refusal = await lora.guard_head(llm) if settings.enable_lora else None
+        engine = VllmEngine(settings, llm, refusal)
         log.info(
-            "vLLM %s: model runner %s; adapters are checked against the %s; prompt logprobs are %s",
+            "vLLM %s: model runner %s; tokens come from its %s; "
+            "adapters are checked against the %s; prompt logprobs are %s",
             vllm.__version__,
             "V2" if compat.uses_gpu_runner(llm.vllm_config) else "V1",
+            "core" if engine.shortcut.is_on else "output processor",
             "loaded model" if _asks_workers(llm) else "checkpoint",
             "refused" if refusal else "served",
         )
-        return VllmEngine(settings, llm, refusal)
+        return engine
     except BaseException:
         llm.shutdown()
         raise
