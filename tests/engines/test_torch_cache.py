@@ -197,3 +197,40 @@ async def test_short_rows_beside_a_long_one(tmp_path, family, changes, options, 
         await asyncio.gather(*work)
     assert list(answers) == [models.reference(base, p, 20, min_new_tokens=20) for p in prompts]
     assert (max(groups) > 1) == splits
+
+
+async def test_a_prompt_for_which_memory_runs_out_fails_alone(tiny, tmp_path, monkeypatch):
+    def new_empty(tensor, slots, *rest):
+        if slots > 300:
+            raise torch.OutOfMemoryError("out of memory")
+        return torch.empty(slots, *rest, dtype=tensor.dtype)
+
+    async with running(tmp_path, tiny.base) as engine:
+        monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+        short = [sequence("Hi", 60, {"min_tokens": 60}) for _ in range(2)]
+        before, long, after = await asyncio.gather(
+            *(tokens_of(engine, one) for one in (short[0], sequence([7] * 400), short[1])),
+            return_exceptions=True,
+        )
+    assert "out of memory" in str(long)
+    assert before == after == models.reference(tiny.base, "Hi", 60, min_new_tokens=60)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+async def test_rows_that_share_a_prefix_are_not_all_copied_at_once(tiny, tmp_path, attention):
+    prompt, copied = [7] * 97, []
+    options = {"max_batch_total_tokens": 400, "attn_implementation": attention}
+    async with running(tmp_path, tiny.base, **options) as engine:
+        cache = engine.batch._cache
+        prepare = cache.prepare
+
+        def noting(*arguments):
+            prepared = prepare(*arguments)
+            copied.extend(group.slots.numel() for group in cache.groups)
+            return prepared
+
+        cache.prepare = noting
+        ones = [sequence(prompt, 12, {"min_tokens": 12}) for _ in range(8)]
+        answers = await asyncio.gather(*(tokens_of(engine, one) for one in ones))
+    assert answers == [models.reference(tiny.base, prompt, 12, min_new_tokens=12)] * 8
+    assert 2 * len(prompt) < max(copied) <= 400 + BLOCK

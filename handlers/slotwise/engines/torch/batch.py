@@ -85,13 +85,18 @@ class Batch:
         self._blocks.close(row.table)
         return True
 
+    def _preempt(self, row: Row) -> None:
+        self._stop(row)
+        heapq.heappush(self._waiting, (row.order, row))
+
     def _admit_next(self) -> None:
         row, found = self._waiting[0][1], []
         if not row.scores_prompt:  # cached tokens have no logits, and nor would the last one
             found = self._blocks.find(row.keys()[: (row.length - 1) // BLOCK])
         # With a block to spare for each row, the newcomer is not preempted at once.
-        spare = len(self._rows) + 1
-        if self._rows and self._blocks.cost(found, row.length) + spare > self._blocks.room:
+        lengths = [other.length + BLOCK for other in (*self._rows, row)]
+        has_room = self._blocks.cost(found, row.length) + len(lengths) <= self._blocks.room
+        if self._rows and not (has_room and self._cache.can_attend(lengths)):
             return
         self._prefilling = heapq.heappop(self._waiting)[1]
         row.table = self._blocks.open(found, row.length)
@@ -145,11 +150,10 @@ class Batch:
         """Give each decoding row a slot for its next token."""
         while len(running := self._running()) > 1:
             needed = sum(blocks_for(row.length) - len(row.table.blocks) for row in self._rows)
-            if needed <= self._blocks.room:
+            lengths = [row.length for row in running]
+            if needed <= self._blocks.room and self._cache.can_attend(lengths):
                 break
-            last = max(running, key=lambda row: row.order)
-            self._stop(last)
-            heapq.heappush(self._waiting, (last.order, last))
+            self._preempt(max(running, key=lambda row: row.order))
         for row in self._rows:
             self._blocks.extend(row.table, row.length)
 
@@ -194,6 +198,10 @@ class Batch:
             error = RequestError(f"the engine failed: {describe(error)}", 500)
         self._outbox.append((row.inbox, error))
         self.remove(row)
+        if self._cache.failed_to_grow:  # every later pass would ask for the same memory
+            for other in self._running():
+                self._preempt(other)
+            self._cache.clear()
 
     def fail_everything(self, error: RequestError) -> None:
         for row in [*self._running(), *(row for _, row in self._waiting)]:

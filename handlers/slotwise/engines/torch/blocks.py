@@ -43,6 +43,10 @@ class Blocks:
     def __init__(self, most_tokens: int, kept_tokens: int) -> None:
         """Rows may use `most_tokens`. Idle blocks stay while there are under `kept_tokens`."""
         self._most, self._kept = blocks_for(most_tokens), blocks_for(kept_tokens)
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget every block. No row may hold one."""
         self._users = [0]  # by block
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # the longest idle first

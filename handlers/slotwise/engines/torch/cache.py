@@ -6,6 +6,7 @@ Every layer keeps every token, so a sliding window is only a mask, which the mod
 distances between columns.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,12 +23,13 @@ class _Group(NamedTuple):
     slots: torch.Tensor  # rows by columns, with slot 0 before a shorter row's first token
 
 
-def _split(lengths: Sequence[int], most_padding: float) -> Iterator[slice]:
-    """Cut rows, longest first, into groups that each have at most so many tokens of padding."""
+def _split(lengths: Sequence[int], most_padding: float, most_tokens: int) -> Iterator[slice]:
+    """Cut rows, longest first, into groups. Rows that share a prefix are each copied whole."""
     first = padding = 0
     for row, length in enumerate(lengths):
         padding += lengths[first] - length
-        if padding > most_padding:
+        is_large = row > first and (row + 1 - first) * lengths[first] > most_tokens
+        if padding > most_padding or is_large:
             yield slice(first, row)
             first, padding = row, 0
     yield slice(first, len(lengths))
@@ -54,9 +56,9 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
     def _grow(self, states: Sequence[torch.Tensor]) -> None:
         """Memory is taken as it is needed, and not given back."""
         blocks = self._owner.blocks
-        size = min(2 * blocks.slots, blocks.planned_slots)
-        if size < blocks.slots:  # a lone row has overdrawn the budget
-            size = blocks.slots + blocks.slots // 4
+        size = blocks.slots + blocks.slots // 4
+        if blocks.slots <= blocks.planned_slots:  # else a lone row has overdrawn the budget
+            size = min(size, blocks.planned_slots)
         old = self._buffers or [new.new_zeros(BLOCK, new.shape[1], new.shape[3]) for new in states]
         grown = [buffer.new_empty(size, *buffer.shape[1:]) for buffer in old]
         for target, source in zip(grown, old, strict=True):
@@ -74,7 +76,9 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
         owner = self._owner
         if not self._buffers or len(self._buffers[0]) < owner.blocks.slots:
+            owner.failed_to_grow = True
             self._grow((keys, values))
+            owner.failed_to_grow = False
         written = owner.written.to(keys.device)
         for buffer, new in zip(self._buffers, (keys, values), strict=True):
             buffer.index_copy_(0, written, new.transpose(1, 2).flatten(0, 1))
@@ -90,12 +94,23 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
 class PagedCache:
     def __init__(self, blocks: Blocks, layers: int, most_padding: float) -> None:
         """With no limit to the padding there is one group, which any attention code can read."""
-        self.blocks, self._most_padding = blocks, most_padding
-        self.for_model = Cache(layers=[_Layer(self) for _ in range(layers)])
+        self.blocks, self._layers, self._most_padding = blocks, layers, most_padding
+        self._is_one_group = most_padding == math.inf
+        self.clear()
         # These describe the forward pass that was prepared last.
         self.written = torch.zeros(0, dtype=torch.long)
         self.groups: list[_Group] = []
         self.past = 0
+
+    def clear(self) -> None:
+        """Give all memory back, as is needed after `failed_to_grow`. No row may hold a block."""
+        self.blocks.clear()
+        self.for_model = Cache(layers=[_Layer(self) for _ in range(self._layers)])
+        self.failed_to_grow = False
+
+    def can_attend(self, lengths: Sequence[int]) -> bool:
+        """Say whether the copy that attention gets of such rows stays within the budget."""
+        return not self._is_one_group or len(lengths) * max(lengths) <= self.blocks.planned_slots
 
     def prepare(
         self, tables: Sequence[Table], count: int, device: torch.device
@@ -103,7 +118,10 @@ class PagedCache:
         """Plan to add `count` tokens to each row, longest first. Return the mask and positions."""
         ends = [table.length + count for table in tables]
         self.past, self.groups = ends[0] - count, []
-        for rows in _split(ends, self._most_padding):
+        groups = [slice(0, len(ends))]
+        if not self._is_one_group:
+            groups = list(_split(ends, self._most_padding, self.blocks.planned_slots))
+        for rows in groups:
             slots = np.zeros((rows.stop - rows.start, ends[rows.start]), np.int64)
             for line, table, end in zip(slots, tables[rows], ends[rows], strict=True):
                 line[-end:] = table.slots[:end]

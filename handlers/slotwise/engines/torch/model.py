@@ -13,7 +13,7 @@ import transformers
 from slotwise.common.errors import LoadError, describe
 from slotwise.engines.base import read_generation_config
 from slotwise.engines.torch import attention, packing, placement
-from slotwise.engines.torch.blocks import Blocks, Table
+from slotwise.engines.torch.blocks import BLOCK, Blocks, Table
 from slotwise.engines.torch.cache import PagedCache
 from slotwise.engines.torch.transfer import upload
 from slotwise.settings.model import POOLING_TASKS, Settings, TorchOptions
@@ -141,9 +141,8 @@ class Model:
 
     def new_cache(self, most_tokens: int | None, rows: int) -> PagedCache:
         """Unless the operator has set a bound, it is what fits the memory and can be in use."""
-        fitting = min(
-            placement.cached_tokens_that_fit(self._cache_bytes), rows * self.context_length
-        )
+        usable = rows * (self.context_length + 2 * BLOCK)  # rounded up, and with a block to spare
+        fitting = min(placement.cached_tokens_that_fit(self._cache_bytes), usable)
         fitting = max(fitting, self.context_length)
         most_tokens = most_tokens or fitting
         blocks = Blocks(most_tokens, kept_tokens=min(most_tokens, fitting))
