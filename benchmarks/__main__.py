@@ -27,11 +27,11 @@ BENCHMARKS = {
     "costs": (costs.run, 5),
     "djl": (on_vllm.under_djl, 5),
     "native": (on_vllm.native, 7),
-    "chats": (on_vllm.chats, 7),
+    "chats": (on_vllm.chats, 5),
     "torch": (on_torch.run, 3),
     "torch_cases": (torch_cases.run, 5),
     "embeddings": (embeddings.run, 7),
-    "fairness": (fairness.run, 25),
+    "fairness": (fairness.run, 21),
 }
 
 parser = argparse.ArgumentParser(prog="make bench")

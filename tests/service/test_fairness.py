@@ -10,6 +10,7 @@ from slotwise.common.errors import LoadError, RequestError
 from tests.support.client import lmi
 from tests.support.gate import Gate
 from tests.support.local import until
+from tests.support.scripted import ScriptedEngine
 
 BY_HEADER = {"tenant_header": "X-Tenant"}
 
@@ -34,6 +35,21 @@ async def test_a_quiet_tenant_goes_ahead_of_a_flood(local, tiny, flood):
         assert quiet.queue_position < min(queued.queue_position for queued in flooding[8:])
         assert service.metric("slotwise_tenant_running_sequences", tenant="a") == 10
         assert service.metric("slotwise_tenant_tokens_total", tenant="b") == 3 + 6
+
+
+async def test_a_tenant_alone_queues_a_whole_batch_where_others_can_pass_it(local, tiny):
+    engine = ScriptedEngine(tiny.base)
+    engine.info.orders_its_queue = True
+    hanging = lmi("long", custom_data={"hang_at": 1})
+    async with local(engine=engine, max_num_seqs=8, **BY_HEADER) as service:
+        for _ in range(30):
+            service.start(hanging, of("a"))
+        await until(lambda: waiting(service, "a") == 14)
+        for _ in range(5):
+            service.start(hanging, of("b"))
+        await until(lambda: waiting(service, "b") == 3 and len(engine.sequences) == 18)
+        queued, quiet = engine.sequences[8:16], engine.sequences[16:]
+        assert max(one.queue_position for one in quiet) < min(one.queue_position for one in queued)
 
 
 async def tokens_while_both_wait(service, bodies):

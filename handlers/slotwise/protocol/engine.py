@@ -225,6 +225,7 @@ class EngineInfo:
     model_config: Json = field(default_factory=dict)
     max_logprobs: int = 20
     batch_size: int | None = None  # the sequences that it runs at once, if not option.max_num_seqs
+    orders_its_queue: bool = False  # by each sequence's queue_position
     adapter_capacity: int | None = None  # set where the engine holds fewer than max_cpu_loras
     constraint_libraries: Collection[str] = ()  # of xgrammar and llguidance, those that it may use
     limits: EngineLimits = EngineLimits()

@@ -7,7 +7,8 @@ counter (see `tenants.py`), and then the earliest arrival.
 The engine is given a quarter more sequences than it runs at once, so that it never idles between
 two of them. It queues those itself, and more when its cache is full. So that a quiet tenant does
 not wait behind that queue, a tenant's first few sequences get extra places and an earlier
-`queue_position`.
+`queue_position`. If the engine honours that, a tenant that is alone may queue a whole batch there,
+so that the engine starts full even when all its sequences end in one step.
 
 Invariants, which hold whenever `_dispatch` has returned:
 
@@ -65,11 +66,15 @@ class _Ticket:
 class Scheduler:
     """Create it, and call its methods, on the event loop."""
 
-    def __init__(self, settings: Settings, batch_size: int, residency: Residency) -> None:
+    def __init__(
+        self, settings: Settings, batch_size: int, residency: Residency, is_ordered: bool
+    ) -> None:
         self._fair = settings.fair_scheduling
         self._own_priorities = settings.priority_scope == "tenant"
         self._spare = max(1, batch_size // 4)
         self._places = batch_size + self._spare
+        self._places_alone = max(2 * batch_size if is_ordered else 0, self._places)
+        self._last_alone: Tenant | None = None
         self.tenants = Tenants(settings)
         self._residency, self._drainer = residency, Drainer(residency, self._dispatch)
         residency.on_change = self._dispatch
@@ -128,13 +133,18 @@ class Scheduler:
             return True
         # Less urgent sequences do not count, since the engine will put this one before them.
         ahead = sum(count for other, count in self._running.items() if other <= priority)
-        return ahead < self._places + (self._spare if self._is_quiet(tenant) else 0)
+        if self._is_quiet(tenant):
+            lent = max(self._last_alone.running - self._places, 0) if self._last_alone else 0
+            return ahead < self._places + lent + self._spare
+        return ahead < (self._places_alone if len(self.tenants.active) == 1 else self._places)
 
     def _start(self, lane: _Lane, sequence: Sequence) -> None:
         # Only so many later sequences can overtake one in the engine's queue, so none starves.
         sequence.queue_position = next(self._starts)
         if self._is_quiet(lane.tenant):
             sequence.queue_position -= 2 * self._places
+        if len(self.tenants.active) == 1 and self._places_alone > self._places:
+            self._last_alone = lane.tenant
         self._running[sequence.priority] += 1
         free = self._free_slots
         self.slots[sequence.key] = heapq.heappop(free) if free else len(self.slots)

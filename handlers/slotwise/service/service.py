@@ -52,7 +52,9 @@ class Service:
         self._admission = Admission(engine.info, settings)
         self._constraints = ConstraintGuard(engine.info.constraint_libraries)
         self.batch_size = engine.info.batch_size or settings.batch_size
-        self.scheduler = Scheduler(settings, self.batch_size, adapters.residency)
+        self.scheduler = Scheduler(
+            settings, self.batch_size, adapters.residency, engine.info.orders_its_queue
+        )
         self._pacer = Pacer(settings.max_stream_delay)
         self._live: set[LiveRequest] = set()
         self._pending = Pending(settings)

@@ -12,7 +12,7 @@ Invariants:
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from slotwise.settings.model import Settings
@@ -45,7 +45,7 @@ class Tenants:
         self._floor = 0.0  # the counter of the tenant that was served last
 
     @property
-    def active(self) -> Iterable[Tenant]:
+    def active(self) -> Collection[Tenant]:
         return self._active.values()
 
     def arrive(self, name: str, waiting: Iterable[Tenant]) -> Tenant:

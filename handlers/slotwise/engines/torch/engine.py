@@ -35,6 +35,7 @@ def _info(model: Model) -> EngineInfo:
         refusals={} if guided else {"structured_outputs": "install the package llguidance"},
         generation_config=generation,
         model_config=model.config.to_dict(),
+        orders_its_queue=True,
         constraint_libraries=["llguidance"],
         max_logprobs=min(20, model.vocab_size),
     )

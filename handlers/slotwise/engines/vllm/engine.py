@@ -60,6 +60,7 @@ class VllmEngine:
             model_config=config.hf_config.to_dict(),
             max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else _MOST_LOGPROBS,
             batch_size=compat.batch_size(llm.vllm_config),
+            orders_its_queue=self._by_priority,
             adapter_capacity=lora.adapter_capacity(settings),
             # Both, whatever the back end: xgrammar alone passes a regex that then kills vLLM.
             constraint_libraries=["xgrammar", "llguidance"],
