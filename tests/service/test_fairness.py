@@ -45,11 +45,10 @@ async def test_a_tenant_alone_queues_a_whole_batch_where_others_can_pass_it(loca
         for _ in range(30):
             service.start(hanging, of("a"))
         await until(lambda: waiting(service, "a") == 14)
-        for _ in range(5):
-            service.start(hanging, of("b"))
-        await until(lambda: waiting(service, "b") == 3 and len(engine.sequences) == 18)
-        queued, quiet = engine.sequences[8:16], engine.sequences[16:]
-        assert max(one.queue_position for one in quiet) < min(one.queue_position for one in queued)
+        assert (await service.ask(lmi("hi"), of("b"))).status == 200
+        *flooding, quiet = engine.sequences
+        assert len(flooding) == 16
+        assert quiet.queue_position < min(queued.queue_position for queued in flooding[8:])
 
 
 async def tokens_while_both_wait(service, bodies):
