@@ -25,7 +25,7 @@ BENCHMARKS = {
     "handler": (handler_cost.run, 3),
     "growth": (growth.run, 3),
     "costs": (costs.run, 5),
-    "djl": (on_vllm.under_djl, 5),
+    "djl": (on_vllm.under_djl, 3),
     "native": (on_vllm.native, 7),
     "chats": (on_vllm.chats, 5),
     "torch": (on_torch.run, 3),

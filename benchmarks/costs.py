@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import itertools
 import json
 import time
@@ -72,6 +73,8 @@ def run(folder: Path, rounds: int) -> None:
     local = loop.run_until_complete(context.__aenter__())
     local.service._constraints = ConstraintGuard(["llguidance"])
     log.disabled = True
+    gc.collect()
+    gc.freeze()  # as a real server does, or each full collection would walk all of torch
     contenders, baselines = {}, {}
     for name, (usual, make) in CASES.items():
         for size in (usual, 10 * usual):

@@ -70,11 +70,11 @@ def test_threads_and_the_cache_follow_the_cgroup(host, files, threads):
 def test_threads_give_way_to_other_work_and_return(host):
     host.write({"proc/self/cgroup": "1:cpu:/", "cg/cpu/cpu.cfs_quota_us": -1})
     count, ticks, seen = cores.ThreadCount(), 0, []
-    for others in (0.2, 3, 7.9, 0):
+    for others, was_idle in ((0.2, False), (3, False), (7.9, False), (0, False), (8, True)):
         own = min(host.threads, 8 - others)
         host.now, host.own = host.now + 1, host.own + own
         ticks += round((own + others) * os.sysconf("SC_CLK_TCK"))
         host.write({"proc/stat": f"cpu 9999 0 0 0\ncpu0 {ticks} 0 0 5\ncpu8 {99 * ticks} 0 0 0"})
-        count.adjust()
+        count.adjust(was_idle)
         seen.append(host.threads)
-    assert seen == [8, 5, 1, 8]
+    assert seen == [8, 5, 1, 8, 8]

@@ -31,11 +31,13 @@ class ThreadCount:
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
 
-    def adjust(self) -> None:
+    def adjust(self, was_idle: bool = False) -> None:
+        """What others did while the engine was idle says nothing about now, so it is left out."""
         now = time.monotonic()
         if self._most == 1 or now - self._since < _WINDOW_SECONDS:
             return
         others = _others_seconds()
         taken = (others - self._others) / (now - self._since)
         self._since, self._others = now, others
-        self._use(max(min(round(len(machine.allowed_cores()) - taken), self._most), 1))
+        if not was_idle:
+            self._use(max(min(round(len(machine.allowed_cores()) - taken), self._most), 1))

@@ -74,12 +74,14 @@ class ThreadedEngine(ABC, Generic[W]):
         self.loaded.set_result(None)
         try:
             with torch.inference_mode():
+                was_idle = True
                 while self._run_commands():
-                    threads.adjust()
+                    threads.adjust(was_idle)
                     for work in self.batch.stages:
                         work()
                         if outbox := self.batch.take_outbox():
                             self._loop.call_soon_threadsafe(_deliver, outbox)
+                    was_idle = not len(self.batch)
             self._failure = "it was closed"
         except BaseException as error:
             log.critical("the torch engine's thread failed", exc_info=error)
