@@ -43,7 +43,9 @@ def bare(folder: Path, model: Path | str, threads: int = 1, **changes: object) -
 def handler(folder: Path, model: Path, host: str, mode: str, **options: object) -> Server:
     sizes = {**_SIZES, "max_rolling_batch_size": STREAMS, "tensor_parallel_degree": 1}
     settings = {**OPTIONS, **sizes, **options}
-    return Server(write_model_dir(folder, mode, model_id=model, **settings), host)
+    # DJL's rolling handler would otherwise run the core in its own process.
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"} if "rolling_batch" in options else None
+    return Server(write_model_dir(folder, mode, model_id=model, **settings), host, env=variables)
 
 
 def own_front_end(folder: Path, model: Path, *flags: str, rust: bool = False) -> Server:
