@@ -134,6 +134,7 @@ class Scheduler:
         # Less urgent sequences do not count, since the engine will put this one before them.
         ahead = sum(count for other, count in self._running.items() if other <= priority)
         if self._is_quiet(tenant):
+            # The places that a tenant took while it was alone must not keep a quiet one out.
             lent = max(self._last_alone.running - self._places, 0) if self._last_alone else 0
             return ahead < self._places + lent + self._spare
         return ahead < (self._places_alone if len(self.tenants.active) == 1 else self._places)

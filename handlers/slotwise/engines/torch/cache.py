@@ -24,7 +24,10 @@ class _Group(NamedTuple):
 
 
 def _split(lengths: Sequence[int], most_padding: float, most_tokens: int) -> Iterator[slice]:
-    """Cut rows, longest first, into groups. Rows that share a prefix are each copied whole."""
+    """Cut rows, longest first, into groups of bounded padding and bounded size.
+
+    The size needs its own bound because a prefix is stored once but copied for each row.
+    """
     first = padding = 0
     for row, length in enumerate(lengths):
         padding += lengths[first] - length
@@ -76,7 +79,7 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
         owner = self._owner
         if not self._buffers or len(self._buffers[0]) < owner.blocks.slots:
-            owner.failed_to_grow = True
+            owner.failed_to_grow = True  # it stays so if the next line runs out of memory
             self._grow((keys, values))
             owner.failed_to_grow = False
         written = owner.written.to(keys.device)
