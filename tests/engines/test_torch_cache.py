@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from slotwise.engines.torch import attention
 from slotwise.engines.torch.blocks import BLOCK, Blocks, next_key
 from slotwise.engines.torch.cache import PagedCache, Ragged
 from slotwise.protocol.engine import Adapter
@@ -36,22 +37,28 @@ def keys_of(tokens):
     return keys[1:]
 
 
-def check_a_pass(cache, rows, count, most_padding):
-    """Store the last `count` tokens of each row as its keys, and read all of them back."""
-    mask, positions = cache.prepare([table for table, _ in rows], count, CPU)
-    new = torch.tensor([tokens[-count:] for _, tokens in rows], dtype=torch.float32)
-    keys, values = cache.for_model.update(new[:, None, :, None], -new[:, None, :, None], 0)
-    groups = keys.groups() if isinstance(keys, Ragged) else [(slice(None), keys, values)]
+def check_a_pass(cache, rows, most_padding):
+    """Store the tokens that each row lacks as its keys, and read back what each one may see."""
+    counts = [len(tokens) - table.length for table, tokens in rows]
+    mask, positions = cache.prepare([table for table, _ in rows], counts, CPU)
+    expected = [
+        tokens[: at + 1] for table, tokens in rows for at in range(table.length, len(tokens))
+    ]
+    new = torch.tensor([tokens[-1] for tokens in expected], dtype=torch.float32).view(-1, 1, 1, 1)
+    keys, values = cache.for_model.update(new, -new, 0)
+    groups = keys.groups() if isinstance(keys, Ragged) else [(cache.groups[0], keys, values)]
     seen = []
-    for members, keys, values in groups:
+    for group, keys, values in groups:
         assert torch.equal(values, -keys)
-        keys, own = keys[:, 0, :, 0], mask[members, -keys.shape[2] :].bool()
-        assert not keys[~own].any() and (~own).sum() <= most_padding
-        seen += [line[kept].tolist() for line, kept in zip(keys, own, strict=True)]
-    assert seen == [tokens for _, tokens in rows]
-    assert positions.tolist() == [list(range(len(tokens)))[-count:] for _, tokens in rows]
+        own = attention._group_mask(mask[:, None, None].bool(), group.rows, keys).flatten(0, 2) == 0
+        keys = keys[:, 0, :, 0]
+        if len(keys) == len(own):
+            assert not keys[~own].any() and (~own).sum() <= most_padding
+        seen += [line[kept].tolist() for line, kept in zip(keys.expand_as(own), own, strict=True)]
+    assert seen == expected
+    assert positions.tolist() == [[len(tokens) - 1] for tokens in expected]
     for table, tokens in rows:
-        table.length += count
+        table.length = len(tokens)
         cache.blocks.publish(table, keys_of(tokens))
 
 
@@ -65,7 +72,7 @@ def test_each_row_sees_its_own_tokens_and_nothing_else(actions, most_padding):
             tokens = [1000 * topic + at + 1 for at in range(value)]
             table = blocks.open(blocks.find(keys_of(tokens[:-1])), value)
             rows.append((table, tokens))
-            check_a_pass(cache, rows[-1:], value - table.length, most_padding)
+            check_a_pass(cache, rows[-1:], most_padding)
         elif action == "drop" and rows:
             blocks.close(rows.pop(value % len(rows))[0])
         for _ in range(value if action == "decode" and rows else 0):
@@ -73,7 +80,7 @@ def test_each_row_sees_its_own_tokens_and_nothing_else(actions, most_padding):
             for table, tokens in rows:
                 tokens.append(chance.randrange(1, 9999))
                 blocks.extend(table, len(tokens))
-            check_a_pass(cache, rows, 1, most_padding)
+            check_a_pass(cache, rows, most_padding)
         assert blocks.room == empty - len({block for table, _ in rows for block in table.blocks})
 
 
@@ -145,7 +152,7 @@ async def test_rows_that_outgrow_the_cache_are_preempted_and_lose_nothing(tiny, 
         model, sizes = local.engine.batch._model, []
         decode = model.decode
         model.decode = lambda cache, tables, tokens: (
-            sizes.append((len(tables), sum(table.length + 1 for table in tables)))
+            sizes.append((len(tables), BLOCK * len({b for t in tables for b in t.blocks})))
             or decode(cache, tables, tokens)
         )
         answers = await asyncio.gather(*map(local.ask, bodies), local.ask(bodies[-1]))

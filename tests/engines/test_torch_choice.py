@@ -127,7 +127,8 @@ def test_a_decoding_step_waits_for_the_device_once(tiny, tmp_path):
             )
             batch.add(Row(one, Sampler(one, (), None), mock.Mock(), None))
         batch.prefill()
-        batch.prefill()
+        batch.decode()
+        batch.prefill()  # so the step that is watched has short prompts too
         batch.take_outbox()
         with Waits() as waits:
             batch.decode()

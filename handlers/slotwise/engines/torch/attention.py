@@ -7,6 +7,7 @@ moves as much memory as the weights do. With one token a row, those heads can be
 from typing import Any
 
 import torch
+from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from slotwise.engines.torch.cache import Ragged
@@ -21,7 +22,7 @@ def _attend_group(module: Any, query: Any, key: Any, value: Any, mask: Any, **mo
     plain = mask is not None and mask.shape[1] == 1
     if tokens != 1 or heads == key.shape[1] or not plain or more.get("position_bias") is not None:
         return _usual(module, query, key, value, mask, **more)[0]
-    output = torch.nn.functional.scaled_dot_product_attention(
+    output = functional.scaled_dot_product_attention(
         query.reshape(rows, key.shape[1], -1, size),
         key,
         value,
@@ -31,13 +32,30 @@ def _attend_group(module: Any, query: Any, key: Any, value: Any, mask: Any, **mo
     return output.reshape(rows, 1, heads, -1)
 
 
+def _group_mask(mask: torch.Tensor, rows: slice, keys: torch.Tensor) -> torch.Tensor:
+    """Return a group's part of the mask, in the additive form that attention needs."""
+    length = keys.shape[2]
+    mask = mask[rows, :, :, -length:]
+    if len(mask) > len(keys):  # a prompt's tokens, each with a mask that ends at its own key
+        later_tokens = torch.arange(len(mask) - 1, -1, -1, device=mask.device)[:, None]
+        columns = torch.arange(length, device=mask.device) + later_tokens
+        mask = functional.pad(mask[:, 0, 0], (0, len(mask))).gather(1, columns)[None, None]
+    return torch.where(mask, 0.0, -torch.inf).to(keys.dtype)
+
+
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **more: Any) -> Any:
     if not isinstance(key, Ragged):
         return _attend_group(module, query, key, value, attention_mask, **more), None
     outputs = []
-    for rows, keys, values in key.groups():
-        mask = attention_mask[rows, :, :, -keys.shape[2] :]
-        outputs.append(_attend_group(module, query[rows], keys, values, mask, **more))
+    for group, keys, values in key.groups():
+        if attention_mask not in group.masks:  # layers of one kind get the same tensor
+            group.masks[attention_mask] = _group_mask(attention_mask, group.rows, keys)
+        queries, mask = query[group.rows], group.masks[attention_mask]
+        if len(queries) == len(keys):
+            outputs.append(_attend_group(module, queries, keys, values, mask, **more))
+        else:
+            output = _usual(module, queries.transpose(0, 2), keys, values, mask, **more)[0]
+            outputs.append(output.transpose(0, 1))
     return torch.cat(outputs), None
 
 

@@ -4,10 +4,12 @@ A row is waiting, then prefilling, then decoding, and may be closed in any of th
 is full, the least urgent row gives up its blocks and waits again. It then prefills what the prefix
 cache no longer has of its prompt and its output, and goes on from there.
 
+Every pass reads all the weights, so a short prompt has none of its own. It joins the next decode.
+
 Invariants:
 
 - At most one row is prefilling. A waiting row holds no blocks.
-- The cache holds all of a decoding row's tokens but the last one sampled.
+- After a decode step, the cache holds all of a decoding row's tokens but the last one sampled.
 - Steps and errors are put in the outbox, which the engine hands to the event loop.
 """
 
@@ -32,6 +34,8 @@ from slotwise.protocol.engine import Step
 
 # Prompt logprobs keep two float32 rows of the vocabulary's size for each token of a chunk.
 _SCORED_CHUNK = 256
+_SHORT_PROMPT = 128  # tokens. A longer one gains little by sharing a pass
+_MOST_MASK_CELLS = 1 << 22  # a decode step's mask is its new tokens by its longest row
 
 
 class Batch:
@@ -48,6 +52,7 @@ class Batch:
         self._arrivals = itertools.count()
         self._prefilling: Row | None = None
         self._rows: list[Row] = []
+        self._joining: list[Row] = []  # those of `_rows` whose prompt the next decode step has
         self._outbox: list[tuple[Inbox, Step | RequestError]] = []
 
     @property
@@ -80,6 +85,8 @@ class Batch:
             self._prefilling = None
         elif row in self._rows:
             self._rows.remove(row)
+            if row in self._joining:
+                self._joining.remove(row)
         else:
             return False
         self._blocks.close(row.table)
@@ -92,7 +99,11 @@ class Batch:
     def _admit_next(self) -> None:
         row, found = self._waiting[0][1], []
         if not row.scores_prompt:  # cached tokens have no logits, and nor would the last one
-            found = self._blocks.find(row.keys()[: (row.length - 1) // BLOCK])
+            keys = row.keys()[: (row.length - 1) // BLOCK]
+            found = self._blocks.find(keys)
+            coming = itertools.chain.from_iterable(other.keys() for other in self._joining)
+            if len(found) < len(keys) and keys[len(found)] in coming:
+                return  # more of its prefix will be cached after the next step
         # With a block to spare for each row, the newcomer is not preempted at once.
         lengths = [other.length + BLOCK for other in (*self._rows, row)]
         has_room = self._blocks.cost(found, row.length) + len(lengths) <= self._blocks.room
@@ -116,13 +127,27 @@ class Batch:
             size = self._chunk_tokens
             if row.scores_prompt:
                 size = min(size, _SCORED_CHUNK)
-            allowance -= min(size, row.length - row.table.length)
+            allowance -= min(size, row.lacking)
+            if self._may_join(row):
+                self._prefilling = None
+                self._rows.append(row)
+                self._joining.append(row)
+                continue
             try:
                 self.lora.select([row.adapter_id])
                 self._embed_pictures(row)
                 self._prefill_chunk(row, row.next_chunk(size))
             except Exception as error:
                 self._fail(row, error)
+
+    def _may_join(self, row: Row) -> bool:
+        sequence, rows = row.sequence, [*self._rows, row]
+        if row.prefills_alone or row.scores_prompt or sequence.embeds or sequence.media:
+            return False
+        if not self._model.decodes_prompts or len(self) == 1:
+            return False
+        cells = sum(each.lacking for each in rows) * max(each.length for each in rows)
+        return row.lacking <= min(_SHORT_PROMPT, self._chunk_tokens) and cells <= _MOST_MASK_CELLS
 
     def _embed_pictures(self, row: Row) -> None:
         sequence = row.sequence
@@ -161,20 +186,33 @@ class Batch:
         self._make_room()
         if not self._rows:
             return
-        rows = sorted(self._rows, key=lambda row: -row.table.length)
-        tables, tokens = [row.table for row in rows], [row.sampler.generated[-1] for row in rows]
+        rows = sorted(self._rows, key=lambda row: (row.lacking > 1, -row.table.length))
+        tokens = [row.tokens(row.table.length, row.length) for row in rows]
+        joining, self._joining = self._joining, []
         try:
-            self.lora.select([row.adapter_id for row in rows])
-            logits = self._model.decode(self._cache, tables, tokens)
+            self.lora.select([row.adapter_id for row in rows], [len(new) for new in tokens])
+            logits = self._model.decode(self._cache, [row.table for row in rows], tokens)
+        except Exception as error:
+            if joining:
+                return self._separate(joining, error)
+            return self._fail_each(rows, error)
+        try:
             steps = self._chooser.choose([row.sampler for row in rows], logits)
         except Exception as error:
-            for row in rows:
-                self._fail(row, error)
-            return
-        for row in rows:
-            if row.table.length % BLOCK == 0:
+            return self._fail_each(rows, error)
+        for row, new in zip(rows, tokens, strict=True):
+            if row.table.length % BLOCK < len(new):  # it has filled a block
                 self._blocks.publish(row.table, row.keys())
         self._send(rows, steps)
+
+    def _separate(self, joining: list[Row], error: Exception) -> None:
+        """One of these prompts may have spoilt a step. Each gets its own pass, to fail alone."""
+        self._model.check_devices()
+        log.warning("a step with new prompts failed; each is tried alone: %s", describe(error))
+        for row in joining:
+            row.prefills_alone = True
+            self._preempt(row)
+        self._recover_cache()
 
     def _send(self, rows: list[Row], steps: list[Step | Exception]) -> None:
         for row, step in zip(rows, steps, strict=True):
@@ -198,6 +236,13 @@ class Batch:
             error = RequestError(f"the engine failed: {describe(error)}", 500)
         self._outbox.append((row.inbox, error))
         self.remove(row)
+        self._recover_cache()
+
+    def _fail_each(self, rows: list[Row], error: Exception) -> None:
+        for row in rows:
+            self._fail(row, error)
+
+    def _recover_cache(self) -> None:
         if self._cache.failed_to_grow:  # every later pass would ask for the same memory
             for other in self._running():
                 self._preempt(other)

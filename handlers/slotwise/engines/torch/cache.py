@@ -4,23 +4,31 @@ A layer's keys lie in one tensor of slots, heads and features, and `blocks.py` s
 whose. For attention, rows of like length are copied out together, aligned at their last token.
 Every layer keeps every token, so a sliding window is only a mask, which the model builds from
 distances between columns.
+
+In a decoding step, each token of a short prompt is a row of its own. Those rows are one group,
+which has a single copy of their keys.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 from transformers.cache_utils import Cache, DynamicLayer
 
 from slotwise.engines.torch.blocks import BLOCK, Blocks, Table
 from slotwise.engines.torch.transfer import upload
 
 
-class _Group(NamedTuple):
+@dataclass(slots=True)
+class _Group:
     rows: slice
     slots: torch.Tensor  # rows by columns, with slot 0 before a shorter row's first token
+    # Attention keeps its part of each of the model's masks here, for the layers that follow.
+    masks: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary)
 
 
 def _split(lengths: Sequence[int], most_padding: float, most_tokens: int) -> Iterator[slice]:
@@ -38,15 +46,22 @@ def _split(lengths: Sequence[int], most_padding: float, most_tokens: int) -> Ite
     yield slice(first, len(lengths))
 
 
+def _slots(tables: Sequence[Table], ends: Sequence[int], device: torch.device) -> torch.Tensor:
+    slots = np.zeros((len(tables), ends[0]), np.int64)
+    for line, table, end in zip(slots, tables, ends, strict=True):
+        line[-end:] = table.slots[:end]
+    return upload(slots, device)
+
+
 class Ragged:
     """Stands for keys and values of several groups. Only `attention.py` can read it."""
 
     def __init__(self, layer: "_Layer", groups: list[_Group]) -> None:
         self._layer, self._groups = layer, groups
 
-    def groups(self) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    def groups(self) -> Iterator[tuple[_Group, torch.Tensor, torch.Tensor]]:
         for group in self._groups:
-            yield group.rows, *self._layer.read(group.slots)
+            yield group, *self._layer.read(group.slots)
 
 
 class _Layer(DynamicLayer):  # type: ignore[misc]
@@ -85,7 +100,7 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
         written = owner.written.to(keys.device)
         for buffer, new in zip(self._buffers, (keys, values), strict=True):
             buffer.index_copy_(0, written, new.transpose(1, 2).flatten(0, 1))
-        if len(owner.groups) == 1:
+        if len(owner.groups[0].slots) == len(keys):
             return self.read(owner.groups[0].slots)
         ragged = Ragged(self, owner.groups)
         return ragged, ragged
@@ -98,7 +113,6 @@ class PagedCache:
     def __init__(self, blocks: Blocks, layers: int, most_padding: float) -> None:
         """With no limit to the padding there is one group, which any attention code can read."""
         self.blocks, self._layers, self._most_padding = blocks, layers, most_padding
-        self._is_one_group = most_padding == math.inf
         self.clear()
         # These describe the forward pass that was prepared last.
         self.written = torch.zeros(0, dtype=torch.long)
@@ -113,23 +127,38 @@ class PagedCache:
 
     def can_attend(self, lengths: Sequence[int]) -> bool:
         """Say whether the copy that attention gets of such rows stays within the budget."""
-        return not self._is_one_group or len(lengths) * max(lengths) <= self.blocks.planned_slots
+        is_split = self._most_padding < math.inf
+        return is_split or len(lengths) * max(lengths) <= self.blocks.planned_slots
 
     def prepare(
-        self, tables: Sequence[Table], count: int, device: torch.device
+        self, tables: Sequence[Table], counts: Sequence[int], device: torch.device
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Plan to add `count` tokens to each row, longest first. Return the mask and positions."""
-        ends = [table.length + count for table in tables]
-        self.past, self.groups = ends[0] - count, []
-        groups = [slice(0, len(ends))]
-        if not self._is_one_group:
-            groups = list(_split(ends, self._most_padding, self.blocks.planned_slots))
-        for rows in groups:
-            slots = np.zeros((rows.stop - rows.start, ends[rows.start]), np.int64)
-            for line, table, end in zip(slots, tables[rows], ends[rows], strict=True):
-                line[-end:] = table.slots[:end]
-            self.groups.append(_Group(rows, upload(slots, device)))
-        self.written = torch.cat([group.slots[:, -count:] for group in self.groups]).view(-1)
-        lengths = upload(ends, device)[:, None]
-        mask = torch.arange(ends[0], device=device) >= ends[0] - lengths
-        return mask.long(), lengths + torch.arange(-count, 0, device=device)
+        """Plan a pass in which every new token is a row. Return the mask and the positions.
+
+        The tables that get one token come first, and the longest of those is the very first.
+        """
+        ends = [table.length + count for table, count in zip(tables, counts, strict=True)]
+        singles = counts.count(1)
+        groups = [slice(0, singles)] if singles else []
+        if singles and self._most_padding < math.inf:
+            groups = list(_split(ends[:singles], self._most_padding, self.blocks.planned_slots))
+        self.groups = [_Group(rows, _slots(tables[rows], ends[rows], device)) for rows in groups]
+        written, lengths = [group.slots[:, -1] for group in self.groups], ends[:singles]
+        for table, end in zip(tables[singles:], ends[singles:], strict=True):
+            first, slots = len(lengths), _slots([table], [end], device)
+            lengths += range(table.length + 1, end + 1)
+            self.groups.append(_Group(slice(first, len(lengths)), slots))
+            written.append(slots[0, table.length :])
+        self.written, self.past = torch.cat(written), max(ends) - 1
+        column = upload(lengths, device)[:, None]
+        mask = torch.arange(max(ends), device=device) >= max(ends) - column
+        return mask.long(), column - 1
+
+    def prepare_alone(
+        self, table: Table, count: int, device: torch.device
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Plan a pass with one row of `count` tokens. Return the mask and the positions."""
+        self.past, end = table.length, table.length + count
+        slots = _slots([table], [end], device)
+        self.groups, self.written = [_Group(slice(0, 1), slots)], slots[0, self.past :]
+        return torch.ones_like(slots), torch.arange(self.past, end, device=device)[None]

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -12,6 +12,7 @@ from torch.nn import functional
 from slotwise.adapters.files import LORA_KEY, read_config, read_tensors
 from slotwise.common.tensors import Tensor
 from slotwise.common.types import Json
+from slotwise.engines.torch import packing
 from slotwise.engines.torch.transfer import upload
 from slotwise.protocol.engine import Adapter, LayerSize
 
@@ -32,6 +33,14 @@ class _Delta:
 
 
 Weights = dict[torch.nn.Module, _Delta]
+
+
+class _Selection(NamedTuple):
+    rows: int
+    groups: list[tuple[Weights, torch.Tensor | None]]  # each with its rows, or None for all
+
+
+_NOTHING = _Selection(0, [])
 
 
 def _scale(config: Json, name: str, rank: int) -> float:
@@ -61,8 +70,8 @@ class Lora:
             self._modules.update({f"{prefix}.{name}": part for name, part in model.named_modules()})
         self.loaded: dict[int, Weights] = {}
         self._hooked: set[torch.nn.Module] = set()
-        self._groups: list[tuple[Weights, torch.Tensor | None]] = []
-        self._rows = 0
+        self._head = model.get_output_embeddings()
+        self._for_body = self._for_head = _NOTHING
 
     def sizes(self, layers: Collection[str]) -> dict[str, LayerSize]:
         sizes = {layer: _size(self._modules.get(layer)) for layer in layers}
@@ -73,7 +82,9 @@ class Lora:
         weight = getattr(self._modules.get(layer), parameter, None)
         if not isinstance(weight, torch.Tensor) or not weight.is_floating_point():
             return None
-        return Tensor(weight.to_dense().cpu().float().numpy(), "float32")
+        if weight.is_mkldnn:
+            weight = packing.dense_weight(self._modules[layer])
+        return Tensor(weight.cpu().float().numpy(), "float32")
 
     def read(self, adapter: Adapter) -> Weights:
         """Read a vetted adapter, and put its weights beside the layers that they change."""
@@ -103,28 +114,39 @@ class Lora:
 
     def remove(self, engine_id: int) -> None:
         self.loaded.pop(engine_id, None)
-        self._groups = []
+        self._for_body = self._for_head = _NOTHING
 
-    def select(self, engine_ids: Sequence[int | None]) -> None:
-        """Name each row's adapter for the next forward pass."""
+    def select(self, engine_ids: Sequence[int | None], counts: Sequence[int] = ()) -> None:
+        """Name each sequence's adapter for the next forward pass.
+
+        `counts` are for `Model.decode`, where a sequence has a row for each of its new tokens,
+        but only one at the head.
+        """
+        self._for_body = self._for_head = self._selection(engine_ids)
+        if sum(counts) > len(engine_ids):
+            pairs = zip(engine_ids, counts, strict=True)
+            self._for_body = self._selection([each for each, n in pairs for _ in range(n)])
+
+    def _selection(self, engine_ids: Sequence[int | None]) -> _Selection:
         rows: dict[int, list[int]] = {}
         for row, engine_id in enumerate(engine_ids):
             if engine_id is not None:
                 rows.setdefault(engine_id, []).append(row)
-        self._rows = len(engine_ids)
-        device = self._model.device
-        self._groups = [
-            (self.loaded[engine_id], None if len(own) == self._rows else upload(own, device))
+        total, device = len(engine_ids), self._model.device
+        groups = [
+            (self.loaded[engine_id], None if len(own) == total else upload(own, device))
             for engine_id, own in rows.items()
         ]
+        return _Selection(total, groups)
 
     def _apply(self, module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        for weights, rows in self._groups:
+        selection = self._for_head if module is self._head else self._for_body
+        for weights, rows in selection.groups:
             if delta := weights.get(module):
                 if rows is None:
                     output = output + delta(inputs[0]).to(output.dtype)
                     continue
-                if output.shape[0] != self._rows:
+                if output.shape[0] != selection.rows:
                     raise RuntimeError("a layer with an adapter does not keep the batch's rows")
                 rows = rows.to(output.device)
                 output = output.index_add(0, rows, delta(inputs[0][rows]).to(output.dtype))

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -91,7 +92,10 @@ def _model_class(config: Any) -> Any:
 
 
 class Model:
-    """The two kinds of forward pass: prefill of one prompt, and decode of every row."""
+    """The two kinds of forward pass: prefill of one prompt, and decode of every row.
+
+    If `decodes_prompts` is true, a decode step can also take whole prompts.
+    """
 
     def __init__(self, settings: Settings, options: TorchOptions) -> None:
         with loading(settings) as source:
@@ -122,9 +126,11 @@ class Model:
             if packing.pack(self.module, self._text_parts()) and not self._passes(math.inf):
                 packing.unpack(self.module)  # this model reads its layers' weights directly
             self._most_padding: float = math.inf
+            self.decodes_prompts = False
             if self._passes(0):  # it hands its keys and values to our attention untouched
                 on_cpu = self.device.type == "cpu"
                 self._most_padding = _PADDING_ON_CPU if on_cpu else _PADDING_ON_GPU
+                self.decodes_prompts = self._passes(0, decoded=2)
 
     def _text_parts(self) -> list[Any]:
         if self.text_config is self.config:
@@ -148,16 +154,9 @@ class Model:
         blocks = Blocks(most_tokens, kept_tokens=min(most_tokens, fitting))
         return PagedCache(blocks, self._cache_layers, self._most_padding)
 
-    def _extend(
-        self, cache: PagedCache, tables: Sequence[Table], count: int, **inputs: Any
-    ) -> torch.Tensor:
-        mask, positions = cache.prepare(tables, count, self.device)
-        logits = self._forward(
-            cache.for_model, **inputs, attention_mask=mask, position_ids=positions
-        )
-        for table in tables:
-            table.length += count
-        return logits
+    def _extend(self, cache: PagedCache, plan: Sequence[Any], **inputs: Any) -> torch.Tensor:
+        mask, positions = plan
+        return self._forward(cache.for_model, **inputs, attention_mask=mask, position_ids=positions)
 
     def prefill(
         self, cache: PagedCache, table: Table, chunk: list[int] | torch.Tensor, all_logits: bool
@@ -167,14 +166,34 @@ class Model:
             inputs = {"inputs_embeds": chunk[None].to(self.device)}
         else:
             inputs = {"input_ids": upload([chunk], self.device)}
-        keep = 0 if all_logits else 1
-        logits = self._extend(cache, [table], len(chunk), **inputs, logits_to_keep=keep)
+        plan = cache.prepare_alone(table, len(chunk), self.device)
+        logits = self._extend(cache, plan, **inputs, logits_to_keep=0 if all_logits else 1)
+        table.length += len(chunk)
         return (logits[0] if all_logits else logits[0, -1:]).float()
 
-    def decode(self, cache: PagedCache, tables: Sequence[Table], tokens: list[int]) -> torch.Tensor:
-        """Add one token to each row. The longest row must be the first, and so on."""
-        input_ids = upload(tokens, self.device)[:, None]
-        return self._extend(cache, tables, 1, input_ids=input_ids)[:, -1].float()
+    def decode(
+        self, cache: PagedCache, tables: Sequence[Table], tokens: list[list[int]]
+    ) -> torch.Tensor:
+        """Add tokens to rows in the order that `prepare` needs. Return each row's last logits."""
+        counts = [len(new) for new in tokens]
+        input_ids = upload([token for new in tokens for token in new], self.device)[:, None]
+        with self._scoring_last_tokens(counts):
+            plan = cache.prepare(tables, counts, self.device)
+            logits = self._extend(cache, plan, input_ids=input_ids)
+        for table, count in zip(tables, counts, strict=True):
+            table.length += count
+        return logits[:, -1].float()
+
+    @contextlib.contextmanager
+    def _scoring_last_tokens(self, counts: list[int]) -> Iterator[None]:
+        """Keep a prompt's other tokens from the head, which is the largest layer."""
+        if max(counts) == 1:
+            yield
+            return
+        last = upload(list(itertools.accumulate(counts)), self.device) - 1
+        head = self.module.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, inputs: inputs[0][last.to(inputs[0].device)]):
+            yield
 
     def _run_alone(self, tokens: list[int]) -> torch.Tensor:
         """Return the last logits from transformers' own cache, and note that cache's size."""
@@ -187,16 +206,16 @@ class Model:
             self._cache_bytes[layer.keys.device] += size // len(tokens)
         return logits
 
-    def _probe(self, most_padding: float) -> None:
-        """Decode a row beside a longer one and compare it with the same row alone."""
-        name, blocks, tables = self.config.model_type, Blocks(64, 64), []
+    def _probe(self, most_padding: float, decoded: int = 1) -> None:
+        """Decode a row's last tokens beside a longer row, and compare with the same row alone."""
+        name, blocks, short = self.config.model_type, Blocks(64, 64), [12, 13, 14]
         try:
-            alone = self._run_alone([12, 13, 14])
+            alone = self._run_alone(short)
             cache = PagedCache(blocks, self._cache_layers, most_padding)
-            for prompt in ([5, 6, 7, 8, 9, 10, 11], [12, 13]):
-                tables.append(blocks.open([], len(prompt) + 1))
-                self.prefill(cache, tables[-1], prompt, False)
-            batched = self.decode(cache, tables, [14, 14])[1]
+            tables = [blocks.open([], BLOCK), blocks.open([], BLOCK)]
+            self.prefill(cache, tables[0], [5, 6, 7, 8, 9, 10, 11], False)
+            self.prefill(cache, tables[1], short[:-decoded], False)
+            _, batched = self.decode(cache, tables, [[14], short[-decoded:]])
         except Exception as error:
             raise LoadError(
                 f"the torch engine cannot batch {name} ({describe(error)}); {_USE_VLLM}"
@@ -205,9 +224,9 @@ class Model:
         if not (batched - alone).norm() <= (1e-3 if exact else 0.2) * alone.norm():
             raise LoadError(f"{name} gives other results in a padded batch; {_USE_VLLM}")
 
-    def _passes(self, most_padding: float) -> bool:
+    def _passes(self, most_padding: float, decoded: int = 1) -> bool:
         try:
-            self._probe(most_padding)
+            self._probe(most_padding, decoded)
         except LoadError:
             return False
         return True

@@ -33,6 +33,7 @@ class Row:
     arrived: float = field(default_factory=time.monotonic)
     queued: float = 0.0
     closed: bool = False  # finished, failed or aborted
+    prefills_alone: bool = False  # a decode step that held its prompt has failed
     table: Table = field(default_factory=Table)
     cached_tokens: int = 0
     prompt_logprobs: list[RankedLogprobs | None] = field(default_factory=list)
@@ -45,6 +46,11 @@ class Row:
     @property
     def length(self) -> int:
         return self.sequence.prompt_length + len(self.sampler.generated)
+
+    @property
+    def lacking(self) -> int:
+        """Return how many of its tokens the cache lacks."""
+        return self.length - self.table.length
 
     @property
     def scores_prompt(self) -> bool:
