@@ -71,3 +71,9 @@ def test_the_system_message_survives_the_second_step_of_a_tool_loop():
         TEMPLATES["system with a last question"], messages=said("system", "user", "tool")
     )
     assert prompt == "user:system 0\nuser 1|tool:tool 2|"
+
+
+@pytest.mark.parametrize("name", ["add_generation_prompt", "continue_final_message", "documents"])
+def test_a_field_among_the_template_variables_is_refused_by_name(name):
+    with pytest.raises(RequestError, match=f"^chat_template_kwargs.{name} is refused; send {name}"):
+        printed(models.TEMPLATE, messages=said("user"), chat_template_kwargs={name: False})

@@ -15,6 +15,7 @@ NO_TEMPLATE = (
     "Set option.chat_template, or send a plain prompt"
 )
 _MARK = "qzzq"
+_OWN_FIELDS = {"add_generation_prompt", "continue_final_message", "documents"}
 
 
 def _call_for_template(call: Json) -> Json:
@@ -75,6 +76,9 @@ class TemplateRenderer:
         if not template and not getattr(self._tokenizer, "chat_template", None):
             raise RequestError(NO_TEMPLATE, param="messages")
         variables = dict(chat.template_kwargs)
+        if name := min(variables.keys() & _OWN_FIELDS, default=None):
+            message = f"chat_template_kwargs.{name} is refused; send {name} as a field of the chat"
+            raise RequestError(message, param="chat_template_kwargs")
         if chat.reasoning_effort:
             variables["reasoning_effort"] = chat.reasoning_effort
             variables.setdefault("enable_thinking", chat.reasoning_effort != "none")

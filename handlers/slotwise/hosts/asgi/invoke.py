@@ -34,6 +34,23 @@ class Budget:
         self.most, self.held = most, 0
 
 
+class _Waker:
+    """Wakes the one task that waits for a buffer. An `asyncio.Event` costs more for each write."""
+
+    __slots__ = ("_future", "_loop")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._future = loop, loop.create_future()
+
+    def wait(self) -> "asyncio.Future[None]":
+        self._future = self._loop.create_future()
+        return self._future
+
+    def wake(self) -> None:
+        if not self._future.done():
+            self._future.set_result(None)
+
+
 class Invoke:
     def __init__(self, service: Service, route: str | None, budget: Budget) -> None:
         self._service, self._route, self._budget = service, route, budget
@@ -63,9 +80,9 @@ class Invoke:
         if body is None:
             return
         query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
-        loop, changed, task = asyncio.get_running_loop(), asyncio.Event(), asyncio.current_task()
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
         assert task
-        unread, timer = 0, None
+        waker, unread, timer = _Waker(loop), 0, None
 
         def give_up_unless_read(before: int) -> None:
             nonlocal timer
@@ -76,7 +93,7 @@ class Invoke:
 
         def notify(buffer: ReplyBuffer) -> None:
             nonlocal unread
-            changed.set()
+            waker.wake()
             if buffer.done and buffer.unsent and relaying and not unread:
                 unread = buffer.unsent
                 self._budget.held += unread
@@ -92,7 +109,7 @@ class Invoke:
         del body
         watcher = loop.create_task(watch())
         try:
-            await self._relay(buffer, changed, send)
+            await self._relay(buffer, waker, send)
         finally:
             relaying = False
             watcher.cancel()
@@ -102,8 +119,8 @@ class Invoke:
             if not buffer.done:
                 live.stop(RequestError(_GONE, CLOSED))
 
-    async def _relay(self, buffer: ReplyBuffer, changed: asyncio.Event, send: Send) -> None:
-        await changed.wait()
+    async def _relay(self, buffer: ReplyBuffer, waker: _Waker, send: Send) -> None:
+        await waker.wait()
         headers = [
             (name.lower().encode(), value.encode()) for name, value in buffer.headers.items()
         ]
@@ -115,10 +132,9 @@ class Invoke:
         if buffer.error:
             return await send({"type": "http.response.body", "body": buffer.error_body})
         while True:
-            changed.clear()
             data, last = buffer.take(_SEND_BYTES)
             await send({"type": "http.response.body", "body": data, "more_body": not last})
             if last:
                 return
-            if not buffer.chunks:
-                await changed.wait()
+            if not (buffer.chunks or buffer.done):
+                await waker.wait()
