@@ -2,15 +2,24 @@
 
 import asyncio
 import random
+from unittest import mock
 
 import pytest
 import torch
 
+from slotwise.common.errors import RequestError
 from slotwise.engines.torch import packing
+from slotwise.engines.torch.batch import Batch
+from slotwise.engines.torch.model import Model
+from slotwise.engines.torch.row import Row
+from slotwise.engines.torch.sampling import Sampler
 from slotwise.protocol.engine import Adapter
+from slotwise.settings import load
+from slotwise.settings.model import TorchOptions
 from tests.engines.conftest import endless, sequence, steps_of, tokens_of
 from tests.engines.test_torch import FAMILIES, running
 from tests.support import models
+from tests.support.servers import write_model_dir
 
 
 def note_passes(engine):
@@ -58,16 +67,44 @@ async def test_short_prompts_share_a_decode_step_and_equal_peft(tmp_path, family
     assert any(counts[-5:] == [30, 17, 2, 40, 9] for counts in passes)
 
 
-async def test_a_prompt_that_spoils_a_shared_step_fails_alone(tiny, tmp_path):
-    prompts = ["Hello", [5, 99_999, 6], "Goodbye"]  # admission would refuse that token
+# Admission would refuse both.
+@pytest.mark.parametrize(("prompt", "seed"), [([5, 99_999, 6], 1), ("Hi", 2**70)])
+async def test_a_prompt_that_spoils_a_shared_step_fails_alone(tiny, tmp_path, prompt, seed):
+    texts = ["Hello", "Goodbye"]
+    first, last = (sequence(text, 10, {"min_tokens": 10}) for text in texts)
     async with running(tmp_path, tiny.base) as engine:
-        passes = note_passes(engine)
-        ones = [sequence(prompt, 10, {"min_tokens": 10}) for prompt in prompts]
-        before, bad, after = await together(engine, ones)
-    assert len(passes[0]) == 3 and "the engine failed" in str(bad)
-    assert [before, after] == [
-        models.reference(tiny.base, prompt, 10, min_new_tokens=10) for prompt in prompts[::2]
+        passes, bad = note_passes(engine), sequence(prompt, temperature=1, seed=seed)
+        before, failure, after = await together(engine, [first, bad, last])
+    assert max(passes[0]) > 1 and "the engine failed" in str(failure)
+    assert [before, after] == [models.reference(tiny.base, t, 10, min_new_tokens=10) for t in texts]
+
+
+def test_new_prompts_do_not_hide_a_decode_step_that_always_fails(tiny, tmp_path):
+    folder = write_model_dir(tmp_path, "async", model_id=tiny.base, llm_engine="torch")
+    model = Model(load.for_native_host(folder, {}), TorchOptions())
+    batch = Batch(model, model.new_cache(None, 8), 8, 512)
+    model.decode = mock.Mock(side_effect=torch.OutOfMemoryError("out of memory"))
+    ones = [sequence("Hi", count, {"min_tokens": count}) for count in (50, 1, 1)]
+    rows = [Row(one, Sampler(one, (), None), one.key, None) for one in ones]
+    with torch.inference_mode():
+        batch.add(rows[0])
+        batch.prefill()
+        for row in rows[1:]:
+            batch.add(row)
+            batch.prefill()
+            batch.decode()
+    assert [key for key, item in batch.take_outbox() if type(item) is RequestError] == [ones[0].key]
+
+
+async def test_a_long_row_does_not_widen_the_mask_past_its_bound(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("slotwise.engines.torch.batch._MOST_MASK_CELLS", 4000)
+    ones = [
+        sequence([at] * length, 3, {"min_tokens": 3}) for at, length in enumerate((30, 30, 200))
     ]
+    async with running(tmp_path, tiny.base, max_num_batched_tokens=512) as engine:
+        passes = note_passes(engine)
+        await together(engine, ones)
+    assert passes[:2] == [[30, 30], [1, 1, 1]]
 
 
 async def test_short_prompts_that_arrive_together_compute_their_prefix_once(tiny, tmp_path):

@@ -78,6 +78,7 @@ async def test_a_lone_bad_line_fails_the_request_except_in_a_batch_job(local, mo
         'id, inputs \r\n1,"a, b"\r\n,\r\n\r\n2,c,\r\n  \r\n',
         "sep=;\nid;inputs\n1;a, b\n;\n2;c",
         'My prompts\n\n"INPUTS"\tid\na, b\t1\n\t\nc\t2\n',
+        'id, inputs\n1, "a, b"\n2, c\n',
     ],
 )
 async def test_a_csv_as_spreadsheets_save_it(local, text):

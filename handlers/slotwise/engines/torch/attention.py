@@ -36,11 +36,15 @@ def _group_mask(mask: torch.Tensor, rows: slice, keys: torch.Tensor) -> torch.Te
     """Return a group's part of the mask, in the additive form that attention needs."""
     length = keys.shape[2]
     mask = mask[rows, :, :, -length:]
-    if len(mask) > len(keys):  # a prompt's tokens, each with a mask that ends at its own key
-        later_tokens = torch.arange(len(mask) - 1, -1, -1, device=mask.device)[:, None]
-        columns = torch.arange(length, device=mask.device) + later_tokens
-        mask = functional.pad(mask[:, 0, 0], (0, len(mask))).gather(1, columns)[None, None]
-    return torch.where(mask, 0.0, -torch.inf).to(keys.dtype)
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -torch.inf).to(keys.dtype)
+    if len(mask) == len(keys):
+        return mask
+    # The rows are one prompt's tokens, each with a mask that ends at its own key.
+    later_tokens = torch.arange(len(mask) - 1, -1, -1, device=mask.device)[:, None]
+    columns = torch.arange(length, device=mask.device) + later_tokens
+    padded = functional.pad(mask[:, 0, 0], (0, len(mask)), value=-torch.inf)
+    return padded.gather(1, columns)[None, None]
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **more: Any) -> Any:
@@ -60,7 +64,9 @@ def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, 
 
 
 def _mask(*arguments: Any, **named: Any) -> Any:
-    if named.get("q_length") == 1:  # to learn if it may skip the mask, it would wait for the device
+    """Always build a decode step's mask. To learn if it could skip that, it would wait."""
+    tokens = named.get("q_length") or len(named.get("cache_position", ()))  # by release
+    if tokens == 1:
         named["allow_is_causal_skip"] = False
     return _usual_mask(*arguments, **named)
 

@@ -53,6 +53,7 @@ class Batch:
         self._prefilling: Row | None = None
         self._rows: list[Row] = []
         self._joining: list[Row] = []  # those of `_rows` whose prompt the next decode step has
+        self._is_retrying = False  # the last decode step failed, perhaps for such a prompt
         self._outbox: list[tuple[Inbox, Step | RequestError]] = []
 
     @property
@@ -104,6 +105,8 @@ class Batch:
             coming = itertools.chain.from_iterable(other.keys() for other in self._joining)
             if len(found) < len(keys) and keys[len(found)] in coming:
                 return  # more of its prefix will be cached after the next step
+        if self._joining and not self._mask_fits(row, 1):
+            return
         # With a block to spare for each row, the newcomer is not preempted at once.
         lengths = [other.length + BLOCK for other in (*self._rows, row)]
         has_room = self._blocks.cost(found, row.length) + len(lengths) <= self._blocks.room
@@ -128,12 +131,10 @@ class Batch:
             if row.scores_prompt:
                 size = min(size, _SCORED_CHUNK)
             allowance -= min(size, row.lacking)
-            if self._may_join(row):
-                self._prefilling = None
-                self._rows.append(row)
-                self._joining.append(row)
-                continue
             try:
+                if self._may_join(row):
+                    self._join(row)
+                    continue
                 self.lora.select([row.adapter_id])
                 self._embed_pictures(row)
                 self._prefill_chunk(row, row.next_chunk(size))
@@ -141,13 +142,23 @@ class Batch:
                 self._fail(row, error)
 
     def _may_join(self, row: Row) -> bool:
-        sequence, rows = row.sequence, [*self._rows, row]
-        if row.prefills_alone or row.scores_prompt or sequence.embeds or sequence.media:
+        if row.prefills_alone or row.scores_prompt or row.sequence.embeds or row.sequence.media:
             return False
-        if not self._model.decodes_prompts or len(self) == 1:
+        if not self._model.decodes_prompts or self._is_retrying or len(self) == 1:
             return False
-        cells = sum(each.lacking for each in rows) * max(each.length for each in rows)
-        return row.lacking <= min(_SHORT_PROMPT, self._chunk_tokens) and cells <= _MOST_MASK_CELLS
+        is_short = row.lacking <= min(_SHORT_PROMPT, self._chunk_tokens)
+        return is_short and self._mask_fits(row, row.lacking)
+
+    def _mask_fits(self, row: Row, tokens: int) -> bool:
+        """Say whether the next decode step can also take this many tokens of a new row."""
+        tokens += sum(other.lacking for other in self._rows)
+        return tokens * max(each.length for each in (*self._rows, row)) <= _MOST_MASK_CELLS
+
+    def _join(self, row: Row) -> None:
+        row.sampler.generator(self._model.device)  # if its seed is bad, it fails here and alone
+        self._prefilling = None
+        self._rows.append(row)
+        self._joining.append(row)
 
     def _embed_pictures(self, row: Row) -> None:
         sequence = row.sequence
@@ -184,6 +195,7 @@ class Batch:
 
     def decode(self) -> None:
         self._make_room()
+        self._is_retrying = False
         if not self._rows:
             return
         rows = sorted(self._rows, key=lambda row: (row.lacking > 1, -row.table.length))
@@ -209,6 +221,7 @@ class Batch:
         """One of these prompts may have spoilt a step. Each gets its own pass, to fail alone."""
         self._model.check_devices()
         log.warning("a step with new prompts failed; each is tried alone: %s", describe(error))
+        self._is_retrying = True
         for row in joining:
             row.prefills_alone = True
             self._preempt(row)

@@ -19,7 +19,8 @@ class _Product:
     """One multiplication for one or more layers. The first that is called does it for all."""
 
     def __init__(self, layers: list[Any], usual_rows: int) -> None:
-        weight = torch.cat([layer.weight.detach() for layer in layers])
+        weights = [layer.weight.detach() for layer in layers]
+        weight = torch.cat(weights) if weights[1:] else weights[0]  # `cat` would copy a large head
         self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)
         self.sizes = [len(layer.weight) for layer in layers]
         has_bias = layers[0].bias is not None
