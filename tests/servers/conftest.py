@@ -6,6 +6,8 @@ from tests.support import agents, djl, forcing, trtllm
 from tests.support.client import together
 from tests.support.servers import VLLM_ON_CPU, Server, write_model_dir
 
+_running = {}  # the shared servers, by host, mode and engine
+
 
 def deployment(host, mode, engine, gpu_runner=False, long=False):
     """Name a server for the `server` fixture, with the marks that it needs."""
@@ -51,27 +53,39 @@ def new_server(tiny, folder, host, mode, engine, env=None, **changes):
     return server
 
 
+def _stop_shared_servers():
+    if _running:
+        together([server.__exit__ for server in _running.values()])
+    _running.clear()
+
+
 @pytest.fixture(scope="session")
 def started(request, tiny, tmp_path_factory):
     """Start each deployment once, and all of one engine's together: vLLM takes most of a minute."""
     specs = [getattr(item, "callspec", None) for item in request.session.items]
     wanted = {spec.params["server"] for spec in specs if spec and "server" in spec.params}
-    running = {}
 
     def get(key):
-        if key not in running:
+        if key not in _running:
             keys = {
                 key,
                 *(k for k in wanted if k[2] == key[2] and not (djl.MISSING and "djl" in k)),
             }
-            for one in keys - running.keys():
-                running[one] = new_server(tiny, tmp_path_factory.mktemp("model"), *one)
+            for one in keys - _running.keys():
+                _running[one] = new_server(tiny, tmp_path_factory.mktemp("model"), *one)
             for one in keys:
-                running[one].__enter__()
-        return running[key]
+                _running[one].__enter__()
+        return _running[key]
 
     yield get
-    together([server.__exit__ for server in running.values()])
+    _stop_shared_servers()
+
+
+def pytest_runtest_teardown(item, nextitem):
+    """An xdist worker runs the shared servers' tests in a row. After them, free that memory."""
+    is_worker = hasattr(item.config, "workerinput")
+    if is_worker and nextitem and "started" not in nextitem.fixturenames:
+        _stop_shared_servers()
 
 
 @pytest.fixture
