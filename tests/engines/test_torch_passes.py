@@ -43,7 +43,7 @@ async def together(engine, sequences, run=tokens_of):
     return await answers
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen2"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "qwen2"])
 async def test_short_prompts_share_a_decode_step_and_equal_peft(tmp_path, family):
     base, chance = models.build(tmp_path / "m", family, **FAMILIES[family]), random.Random(0)
     targets = [["k_proj", "up_proj"], ["q_proj", "lm_head"]]
@@ -64,7 +64,9 @@ async def test_short_prompts_share_a_decode_step_and_equal_peft(tmp_path, family
         models.reference(base, prompt, 10, adapter and adapter.path, min_new_tokens=10)
         for prompt, adapter in cases
     ]
-    assert any(counts[-5:] == [30, 17, 2, 40, 9] for counts in passes)
+    # The newest transformers gives Gemma 2 no SDPA, and such a model prefills each prompt alone.
+    has_sdpa = models.load(base)._supports_sdpa
+    assert any(counts[-5:] == [30, 17, 2, 40, 9] for counts in passes) == has_sdpa
 
 
 # Admission would refuse both.
