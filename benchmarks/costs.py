@@ -19,7 +19,8 @@ from tests.support import models
 from tests.support.local import Local, serving
 from tests.support.servers import write_model_dir
 
-_NEW = itertools.count()  # a constraint's verdict is remembered, so each must be new
+# The verdicts on a constraint and on a small chat's shape are remembered, so each must be new.
+_NEW = itertools.count()
 
 
 def _schema(size: int) -> Json:
@@ -28,8 +29,12 @@ def _schema(size: int) -> Json:
 
 
 def _chat(size: int) -> Json:
-    messages = [{"role": "user", "content": "a"}] * (size + next(_NEW) % 7)
-    return {"messages": messages, "truncate_prompt_tokens": 8, "max_tokens": 1}
+    return {
+        "messages": [{"role": "user", "content": "a"}] * size,
+        "chat_template_kwargs": {"serial": next(_NEW)},
+        "truncate_prompt_tokens": 8,
+        "max_tokens": 1,
+    }
 
 
 # For each: its usual size, and the requests of a size.
