@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
+from slotwise import current_request
 from slotwise.engines.torch.batch import Batch
 from slotwise.engines.torch.choice import Chooser
 from slotwise.engines.torch.model import Model
@@ -79,6 +80,25 @@ def test_a_row_that_cannot_be_sampled_fails_alone():
         assert words in str(failure)
     best = float(torch.tensor([0.0, 9.0]).log_softmax(0)[1])
     assert (step.token_ids, step.logprobs, step.top) == ((1,), (best,), ([(1, best)],))
+
+
+def test_a_request_is_current_only_while_its_logits_processor_runs():
+    seen = []
+
+    def hook(*_):
+        seen.append(current_request().id)
+        if seen[-1] == "bad":
+            raise ValueError("a bug")
+
+    rows = []
+    for name in ("good", "bad"):
+        one = sequence("x", logits_hook=hook)
+        one.context.id = name
+        rows.append(Sampler(one, (), None))
+    Chooser().choose(rows, torch.zeros(2, 4))
+    assert seen == ["good", "bad"]
+    with pytest.raises(RuntimeError, match="only inside"):
+        current_request()
 
 
 class Waits(TorchFunctionMode):

@@ -94,10 +94,13 @@ class Sampler:
             times = upload(list(counts.values()), device, logits.dtype)
             logits[upload(list(counts), device)] -= presence + frequency * times
         if sequence.logits_hook:
-            CURRENT.set(sequence.context)
             # It gets a copy, which it may keep or resize without touching the other rows.
             own = logits.clone()
-            changed = sequence.logits_hook(list(self.generated), own)
+            previous = CURRENT.set(sequence.context)
+            try:
+                changed = sequence.logits_hook(list(self.generated), own)
+            finally:
+                CURRENT.reset(previous)
             if changed is None:
                 changed = own
             if not isinstance(changed, torch.Tensor) or changed.shape != logits.shape:
