@@ -37,19 +37,26 @@ def _keep_beating(reaper: Reaper) -> None:
     asyncio.get_running_loop().call_later(0.5, _keep_beating, reaper)
 
 
+def prepare_process(settings: Settings) -> None:
+    """Set the environment and the import path that every node of an engine needs."""
+    for name, value in NO_CALLS_HOME.items():
+        os.environ.setdefault(name, value)
+    if settings.hf_token:
+        os.environ["HF_TOKEN"] = settings.hf_token.get_secret_value()
+    # As in DJL, model.py may import a module beside it. option.logits_processors may name one too.
+    if str(settings.model_dir) not in sys.path:
+        sys.path.append(str(settings.model_dir))
+
+
 async def start(settings: Settings, files: Copies, is_restarted: bool = False) -> Service:
     """Load the model, on the event loop that will serve it.
 
     `is_restarted` means that the host starts another process if this one ends, as DJL does.
     """
     began = time.monotonic()
+    prepare_process(settings)
     # The tokenizer's own thread pool only spins when it is given one text at a time.
-    for name, value in {**NO_CALLS_HOME, "TOKENIZERS_PARALLELISM": "false"}.items():
-        os.environ.setdefault(name, value)
-    if settings.hf_token:
-        os.environ["HF_TOKEN"] = settings.hf_token.get_secret_value()
-    if str(settings.model_dir) not in sys.path:
-        sys.path.append(str(settings.model_dir))  # as DJL does, for what model.py imports
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
     # Before the engine, so that a mistake in model.py costs seconds, not minutes.
     named = settings.output_formatter

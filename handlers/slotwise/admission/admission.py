@@ -241,7 +241,7 @@ def _most_tokens(job: GenerateJob) -> int:
     total = limits.OUTPUT_TOKENS
     if job.logprobs:
         total = limits.OUTPUT_LOGPROBS // (1 + job.logprobs)
-    return total // (job.sequences_per_prompt * len(job.prompts))
+    return total // job.sequences
 
 
 def _check_prompt_logprobs(job: GenerateJob, admitted: list[Admitted]) -> None:
@@ -263,15 +263,14 @@ def _size(prompt: Prompt) -> int:
 
 def _check_repeated_work(job: GenerateJob, options: Json) -> None:
     """An engine repeats some work for each sequence, so a size times the sequences is bounded."""
-    sequences = job.sequences_per_prompt * len(job.prompts)
     words = sum(map(len, options.get("bad_words", ())))
     loads = [
-        ("bad_words", words * sequences, limits.BAD_WORD_CHARACTERS),
+        ("bad_words", words * job.sequences, limits.BAD_WORD_CHARACTERS),
         ("prompt", sum(map(_size, job.prompts)) * job.sequences_per_prompt, limits.PROMPT_BYTES),
     ]
     if job.constraint:
         size = len(orjson.dumps(job.constraint.value))
-        loads.append((job.constraint.source, size * sequences, limits.CONSTRAINT_BYTES))
+        loads.append((job.constraint.source, size * job.sequences, limits.CONSTRAINT_BYTES))
     for name, load, most in loads:
         if load > most:
             raise RequestError(

@@ -74,6 +74,11 @@ SAMPLING_DEFAULTS = (
 FEATURES = frozenset({"prompt_embeds", "prompt_logprobs", "structured_outputs", "logits_processor"})
 
 
+def may_pass_through(name: str) -> bool:
+    """Say whether a field of an engine's SamplingParams may be offered as a sampling option."""
+    return not (name.startswith("_") or name in NOT_PASSED_THROUGH or name in FEATURES)
+
+
 def _shared_checks(vocab_size: int) -> dict[str, Check]:
     token = integer(0, vocab_size - 1)
     bias, count = number(-1e9, 1e9), integer(-1)

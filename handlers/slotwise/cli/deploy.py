@@ -10,6 +10,7 @@ import typer
 from slotwise.cli import deploy_checks
 from slotwise.cli.options import Env, EnvFile, Uploads, read_variables
 from slotwise.common.errors import LoadError
+from slotwise.common.s3 import split
 from slotwise.common.types import Json
 from slotwise.preflight import target
 from slotwise.sagemaker import archive, aws, calls, components, endpoint
@@ -38,7 +39,7 @@ def _upload(s3: Any, source: Path, properties: bytes, uri: str) -> None:
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
 
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    bucket, key = split(uri)
     with (
         tempfile.TemporaryDirectory() as folder,
         Progress(

@@ -1,7 +1,6 @@
 """`slotwise serve`."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -18,15 +17,11 @@ _EXAMPLE = '{"inputs": "The capital of France is", "parameters": {"max_new_token
 
 def _run_headless(settings: Settings) -> None:
     """Run a node after the first, in the surroundings that `app.start` gives the first."""
-    from slotwise.app import NO_CALLS_HOME
+    from slotwise.app import prepare_process
 
     if package_folder("vllm") is None:
         raise LoadError("option.node_rank needs the package vllm, which is not installed")
-    for name, value in NO_CALLS_HOME.items():
-        os.environ.setdefault(name, value)
-    if settings.hf_token:
-        os.environ["HF_TOKEN"] = settings.hf_token.get_secret_value()
-    sys.path.append(str(settings.model_dir))  # option.logits_processors may name a module there
+    prepare_process(settings)
 
     from slotwise.engines.vllm.parallel import run_headless
 

@@ -99,9 +99,8 @@ def _reap(owner: int, frozen_after: float) -> None:
                 break
             has_beaten, silent_seconds = True, 0.0
         elif has_beaten:
-            silent_seconds += (
-                pause  # not by the clock, since the whole machine may have been paused
-            )
+            # The clock is not read, since the whole machine may have been paused.
+            silent_seconds += pause
             if 0 < frozen_after < silent_seconds:
                 print(
                     f"CRITICAL the worker was frozen for {frozen_after:g} s; ending it", flush=True

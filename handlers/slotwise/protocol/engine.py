@@ -17,9 +17,8 @@ from slotwise.common.types import Json
 from slotwise.protocol.jobs import Constraint, Conversation
 
 TopLogprobs = list[tuple[int, float]]  # the likeliest tokens at one position, best first
-RankedLogprobs = dict[
-    int, tuple[float, int]
-]  # token -> (logprob, rank) at one position of the prompt
+# Each token's logprob and rank at one position of the prompt.
+RankedLogprobs = dict[int, tuple[float, int]]
 LogitsHook = Callable[[list[int], Any], Any]
 
 

@@ -63,10 +63,6 @@ def _number(settings: Settings, name: str, default: int) -> int:
     return int(text) if text.isdecimal() else default
 
 
-def _is_true(settings: Settings, name: str) -> bool:
-    return settings.engine_args.get(name, "").lower() == "true"
-
-
 def ray_options(settings: Settings) -> list[str]:
     """Return the names of the options that ask for Ray."""
     names = ("distributed_executor_backend", "data_parallel_backend")
@@ -77,10 +73,10 @@ def layout_of(settings: Settings) -> Layout:
     replicas = max(_number(settings, "data_parallel_size", 1), 1)
     # Behind a load balancer of the user's, every host takes requests itself.
     one_replica_here = (
-        _is_true(settings, "data_parallel_external_lb")
+        settings.engine_flag("data_parallel_external_lb")
         or _number(settings, "data_parallel_rank", -1) >= 0
     )
-    takes_requests = one_replica_here or _is_true(settings, "data_parallel_hybrid_lb")
+    takes_requests = one_replica_here or settings.engine_flag("data_parallel_hybrid_lb")
     local_replicas = _number(settings, "data_parallel_size_local", replicas)
     return Layout(
         tensor=settings.tensor_parallel_degree,

@@ -1,4 +1,4 @@
-"""Applies LMI's rolling formatters, which are written against djl_python's own djl_classes."""
+"""Applies LMI's rolling formatters, which are written against djl_python's own classes."""
 
 import copy
 from collections.abc import Callable, Sequence

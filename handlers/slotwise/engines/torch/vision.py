@@ -1,8 +1,8 @@
 """Pictures on the torch engine.
 
 The model's own code runs its vision tower and puts the result among the prompt's embeddings. It is
-stopped at the door of its language model, and those embeddings are prefilled like any others. That
-is right only if the language model is given nothing else, so each request checks that it is not.
+stopped just before its language model runs, and those embeddings are prefilled like any others.
+That is right only if the language model is given nothing else, which each request checks.
 """
 
 import hashlib

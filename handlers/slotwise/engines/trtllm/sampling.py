@@ -9,7 +9,7 @@ import torch
 from tensorrt_llm import SamplingParams
 from tensorrt_llm.llmapi import GuidedDecodingParams
 
-from slotwise.admission.options import FEATURES, NOT_PASSED_THROUGH
+from slotwise.admission.options import may_pass_through
 from slotwise.common.checks import Check, from_annotation, integer, number
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
@@ -46,12 +46,7 @@ def honoured(profile: Profile, arguments: Json) -> tuple[dict[str, Check | None]
         ("logit_bias", "bad_words", "cache_salt", "prompt_logprobs", "structured_outputs")
     )
     for name, annotation in typing.get_type_hints(SamplingParams).items():
-        if not (
-            name.startswith("_")
-            or name in NOT_PASSED_THROUGH
-            or name in FEATURES
-            or name in refusals
-        ):
+        if may_pass_through(name) and name not in refusals:
             options[name] = _RANGES.get(name) or from_annotation(annotation)
     return {name: check for name, check in options.items() if name not in refusals}, refusals
 

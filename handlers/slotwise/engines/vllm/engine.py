@@ -47,13 +47,14 @@ class VllmEngine:
             max_new_tokens=defaults.pop("max_tokens", None), do_sample=own.get("do_sample")
         )
         options, refusals = sampling.honoured(settings, llm.vllm_config, no_prompt_logprobs)
+        eos_ids = end_tokens(tokenizer, own)
         self.info = EngineInfo(
             name="vllm",
             tokenizer=tokenizer,
             context_length=config.max_model_len,
             vocab_size=config.get_vocab_size(),
             hidden_size=config.get_inputs_embeds_size(),
-            eos_ids=end_tokens(tokenizer, own),
+            eos_ids=eos_ids,
             options=options,
             refusals=refusals,
             generation_config={**({} if config.generation_config == "vllm" else own), **defaults},
@@ -64,7 +65,7 @@ class VllmEngine:
             adapter_capacity=lora.adapter_capacity(settings),
             # Both, whatever the back end: xgrammar alone passes a regex that then kills vLLM.
             constraint_libraries=["xgrammar", "llguidance"],
-            limits=compat.limits(llm.vllm_config, len(end_tokens(tokenizer, own))),
+            limits=compat.limits(llm.vllm_config, len(eos_ids)),
             layers=lora.LoadedLayers(settings, llm) if _asks_workers(llm) else None,
             spell_bad_words=sampling.BadWordSpeller(tokenizer),
             vet_adapter=functools.partial(lora.check_config, llm),

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-from slotwise.admission.options import FEATURES, NOT_PASSED_THROUGH
+from slotwise.admission.options import may_pass_through
 from slotwise.common.checks import INT64_MAX, INT64_MIN, Check, from_annotation
 from slotwise.common.errors import RequestError
 from slotwise.engines.vllm import compat
@@ -36,12 +36,7 @@ def honoured(
     )
     hints = typing.get_type_hints(SamplingParams, include_extras=True)
     for name in SamplingParams.__struct_fields__:
-        if not (
-            name.startswith("_")
-            or name in NOT_PASSED_THROUGH
-            or name in FEATURES
-            or name in refusals
-        ):
+        if may_pass_through(name) and name not in refusals:
             options[name] = from_annotation(hints[name])
     return {name: check for name, check in options.items() if name not in refusals}, refusals
 

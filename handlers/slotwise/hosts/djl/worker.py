@@ -123,14 +123,12 @@ class Worker:
             if not (at_start and name in registry.entries):
                 answered = at_start or self._asynchronous
                 status = await change_adapter(registry, action, name, fields, answered=answered)
+        except RequestError as refusal:
+            error = refusal
+            log.error("%s of adapter %s failed: %s", action, label(name), error)
         except Exception as failure:
-            known = isinstance(failure, RequestError)
-            error = (
-                failure
-                if isinstance(failure, RequestError)
-                else RequestError(describe(failure), 500)
-            )
-            log.error("%s of adapter %s failed: %s", action, label(name), error, exc_info=not known)
+            error = RequestError(describe(failure), 500)
+            log.exception("%s of adapter %s failed: %s", action, label(name), error)
         if at_start:
             error = None
         if self._asynchronous:
