@@ -1,6 +1,5 @@
 """Texts a second at mixed lengths, beside `vllm serve` and sentence-transformers."""
 
-import contextlib
 import functools
 import os
 import random
@@ -11,7 +10,7 @@ from typing import Any
 from benchmarks.load import drive, words
 from benchmarks.results import Figures, alternate, publish, summarise
 from tests.support import models
-from tests.support.servers import POOLING_ON_CPU, Server, vllm_serve, write_model_dir
+from tests.support.servers import POOLING_ON_CPU, Server, all_ready, vllm_serve, write_model_dir
 
 TEXTS_A_REQUEST, CLIENTS, BATCH_TOKENS = 32, 8, 2048
 _LENGTHS = random.Random(0).choices([4, 8, 16, 32, 64, 128, 200], [3, 4, 4, 3, 3, 2, 1], k=256)
@@ -54,11 +53,7 @@ def run(folder: Path, rounds: int) -> None:
     contenders = {ENCODE: functools.partial(_encoded, model)}
     contenders.update({name: functools.partial(_served, each) for name, each in servers.items()})
     baselines = {name: VLLM_SERVE if "vllm" in name.lower() else ENCODE for name in contenders}
-    with contextlib.ExitStack() as stack:
-        for server in servers.values():
-            stack.push(server)
-        for server in servers.values():
-            server.__enter__()
+    with all_ready(servers.values()):
         alternate(contenders, 1)  # to warm up
         rows = summarise(alternate(contenders, rounds), "texts_per_second", baselines)
     publish("embeddings", "Texts a second, over the engine's usual server or library", rows, rounds)

@@ -1,6 +1,5 @@
 """What a quiet tenant waits, what greedy ones get, and what the scheduler costs a lone one."""
 
-import contextlib
 import functools
 import time
 from collections import Counter
@@ -11,7 +10,7 @@ from benchmarks.load import Json, drive, words
 from benchmarks.results import Figures, alternate, publish, spread, summarise
 from benchmarks.vllm_servers import OPTIONS
 from tests.support import models
-from tests.support.servers import Server, vllm_serve, write_model_dir
+from tests.support.servers import Server, all_ready, vllm_serve, write_model_dir
 
 BATCH, FLOOD, TOKENS = 16, 6, 96
 WEIGHTS = {"gold": 3, "plain": 1}
@@ -29,19 +28,21 @@ def _ask(server: Server, tenant: str, body: Json) -> int:
     return int(response.json()["usage"]["total_tokens"])
 
 
-def _throughput(server: Server) -> Figures:
+def _flood(server: Server) -> float:
+    """Send several batches of requests at once, and return the seconds that they took."""
     bodies = [_body(seed) for seed in range(FLOOD * BATCH)]
-    return {
-        "tokens_per_second": len(bodies) * TOKENS / drive(server.port, bodies, 999, PATH).seconds
-    }
+    return drive(server.port, bodies, 999, PATH).seconds
+
+
+def _throughput(server: Server) -> Figures:
+    return {"tokens_per_second": FLOOD * BATCH * TOKENS / _flood(server)}
 
 
 def _quiet_wait(server: Server) -> float:
     """Return the time to a quiet tenant's one token behind a flood, in units of a batch's time."""
-    bodies = [_body(seed) for seed in range(FLOOD * BATCH)]
-    batch_seconds = drive(server.port, bodies, 999, PATH).seconds / FLOOD
+    batch_seconds = _flood(server) / FLOOD
     with ThreadPoolExecutor(1) as pool:
-        flood = pool.submit(drive, server.port, bodies, 999, PATH)
+        flood = pool.submit(_flood, server)
         time.sleep(batch_seconds / 4)
         began = time.perf_counter()
         _ask(server, "quiet", _body(0, 1))
@@ -88,12 +89,9 @@ def run(folder: Path, rounds: int) -> None:
         baselines.update({unfair: unfair, fair: unfair})
     flags = ("--max-num-seqs", str(BATCH), "--disable-uvicorn-access-log")
     servers["vllm serve"], baselines["vllm serve"] = vllm_serve(model, folder, *flags), unfair
-    with contextlib.ExitStack() as stack:
-        for server in servers.values():
-            stack.push(server)
-        for server in servers.values():
-            _throughput(server.__enter__())
+    with all_ready(servers.values()):
         contenders = {name: functools.partial(_throughput, s) for name, s in servers.items()}
+        alternate(contenders, 1)  # to warm up
         rows = summarise(alternate(contenders, rounds), "tokens_per_second", baselines)
         for name, server in servers.items():
             rows[name]["quiet_wait_in_batches"] = spread([_quiet_wait(server) for _ in range(3)])

@@ -1,10 +1,8 @@
 """The CPU time that the Python worker spends on a token, under real DJL in rolling mode."""
 
-import contextlib
 import functools
 import io
 import os
-import statistics
 import subprocess
 import tarfile
 from pathlib import Path
@@ -13,9 +11,9 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from benchmarks.load import Json, drive, words
-from benchmarks.results import Figures, alternate, cpu_seconds, publish, summarise
+from benchmarks.results import Figures, alternate, cpu_seconds, publish, ratio, summarise
 from tests.support.models import SMOL
-from tests.support.servers import Server, write_model_dir
+from tests.support.servers import Server, all_ready, write_model_dir
 
 RELEASED = "40a91a6"
 _AS_RELEASED = "Slotwise, as released"
@@ -75,22 +73,19 @@ def cost(
 
 def run(folder: Path, rounds: int) -> None:
     names = {"DJL's handler": "djl", "Constant bytes": "constant", "Slotwise": "slotwise"}
-    with contextlib.ExitStack() as stack:
-        starting = {name: stand_in(folder / kind, kind, 256) for name, kind in names.items()}
-        checkout = check_out(RELEASED, folder / "checkout")
-        starting[_AS_RELEASED] = stand_in(folder / "released", "slotwise", 256, checkout=checkout)
+    checkout = check_out(RELEASED, folder / "checkout")
+    starting = {name: stand_in(folder / kind, kind, 256) for name, kind in names.items()}
+    starting[_AS_RELEASED] = stand_in(folder / "released", "slotwise", 256, checkout=checkout)
+    with all_ready(starting.values()):
         for server in starting.values():
-            stack.push(server)
-        for server in starting.values():
-            cost(server.__enter__(), 256, waves=1)
+            cost(server, 256, waves=1)  # to warm up
         results = alternate(
             {n: functools.partial(cost, s, 256) for n, s in starting.items()}, rounds
         )
     figure = "worker_us_per_token"
     rows = summarise(results, figure, dict.fromkeys(starting, "DJL's handler"))
-    pairs = zip(results["Slotwise"], results[_AS_RELEASED], strict=True)
-    ratio = statistics.median(now[figure] / then[figure] for now, then in pairs)
-    print(f"This tree takes {ratio:.2f} times the CPU of {RELEASED}.")
+    over_released = ratio(results, "Slotwise", _AS_RELEASED, figure)["median"]
+    print(f"This tree takes {over_released:.2f} times the CPU of {RELEASED}.")
     publish(
         "handler", "Worker CPU time a token, over DJL's handler (lower is better)", rows, rounds
     )

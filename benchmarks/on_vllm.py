@@ -1,6 +1,5 @@
 """What a front end costs on real vLLM, beside its peers and beside bare AsyncLLM."""
 
-import contextlib
 import functools
 import itertools
 import statistics
@@ -12,7 +11,7 @@ from benchmarks import vllm_servers
 from benchmarks.load import Json, drive, words
 from benchmarks.results import Figures, Rounds, alternate, cpu_seconds, publish, ratio, summarise
 from benchmarks.vllm_servers import STREAMS
-from tests.support.servers import Server
+from tests.support.servers import Server, all_ready
 
 REQUESTS, TOKENS_OUT = 128, 96
 PROMPTS = [f"{seed:03} {words(56, seed)}" for seed in range(REQUESTS)]
@@ -88,11 +87,7 @@ def measure(server: Server, load: Load) -> Figures:
 
 def _race(cases: dict[str, tuple[Server, Load]], rounds: int) -> Rounds:
     servers = dict.fromkeys(server for server, _ in cases.values())
-    with contextlib.ExitStack() as stack:
-        for server in servers:
-            stack.push(server)
-        for server in servers:
-            server.__enter__()
+    with all_ready(servers):
         for server in servers:
             loads = [load for owner, load in cases.values() if owner is server]
             count = max(WARM_UPS.get(server.host, 1), len({load.path for load in loads}))

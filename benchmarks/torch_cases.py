@@ -93,18 +93,19 @@ def run(folder: Path, rounds: int) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(path, padding_side="left")
     inputs = tokenizer(_SAMPLED_PROMPTS, return_tensors="pt", padding=True).to(device)
     short = [_stream(words(16, seed), 48) for seed in range(16)]
+    with_long = [_stream(words(1500, 0), 48), *short[1:]]
     sampled = [_stream(prompt, SAMPLED_TOKENS, **_SAMPLING) for prompt in _SAMPLED_PROMPTS]
     alone = [_stream(words(16, 0), 64)]
     model_dir = write_model_dir(folder, model_id=path, rolling_batch="torch")
     with Server(model_dir, "native", env={"OMP_NUM_THREADS": str(cores)}) as server:
-        chat, ours = _Chat(server), functools.partial(functools.partial, _seconds, server)
+        chat = _Chat(server)
         # In each pair the first is the baseline.
         contenders = {
-            "16 short rows": ours(short),
-            "15 short rows and a long one": ours([_stream(words(1500, 0), 48), *short[1:]]),
+            "16 short rows": functools.partial(_seconds, server, short),
+            "15 short rows and a long one": functools.partial(_seconds, server, with_long),
             "generate, 32 sampled streams": functools.partial(_generate, model.to(device), inputs),
-            "Slotwise, 32 sampled streams": ours(sampled),
-            "One stream": ours(alone),
+            "Slotwise, 32 sampled streams": functools.partial(_seconds, server, sampled),
+            "One stream": functools.partial(_seconds, server, alone),
             "One stream beside other work": functools.partial(_beside_other_work, server, alone),
         }
         alternate(contenders, 1)  # which also caches the long row's prompt

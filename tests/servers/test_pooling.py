@@ -11,7 +11,7 @@ import pytest
 from tests.servers.conftest import deployment
 from tests.support import djl, models
 from tests.support.client import post, together
-from tests.support.servers import POOLING_ON_CPU, Server, write_model_dir
+from tests.support.servers import POOLING_ON_CPU, Server, all_ready, write_model_dir
 
 TEXTS = [
     "Oslo is the capital of Norway.",
@@ -105,7 +105,7 @@ def test_the_retrieval_example():
     profiles = [djl.ROOT / "properties" / name for name in ("embeddings", "rerank", "cpu")]
     env = {"OPTION_LLM_ENGINE": "torch"}
     servers = [Server(profile, "native", env=env) for profile in profiles]
-    with servers[0], servers[1], servers[2]:
+    with all_ready(servers):
         result = subprocess.run(
             [*command, *(s.url for s in servers)], capture_output=True, text=True
         )

@@ -76,9 +76,9 @@ def _chat(records, streamed):
 def _responses(records, streamed):
     events = list(map(_RESPONSES_EVENT.validate_python, records)) if streamed else []
     response = events[-1].response if streamed else responses.Response.model_validate(records[0])
-    texts = [getattr(item, "arguments", None) for item in response.output]
     texts = [
-        i.content[0].text if t is None else t for i, t in zip(response.output, texts, strict=True)
+        item.arguments if item.type == "function_call" else item.content[0].text
+        for item in response.output
     ]
     if streamed:
         assert [event.sequence_number for event in events] == list(range(len(events)))
@@ -96,10 +96,13 @@ def _responses(records, streamed):
 def _anthropic(records, streamed):
     from anthropic.lib.streaming._messages import accumulate_event
 
-    message, partial = None if streamed else anthropic.types.Message.model_validate(records[0]), {}
-    for record in records if streamed else ():
-        event = _ANTHROPIC_EVENT.validate_python(record)
-        message = accumulate_event(event=event, current_snapshot=message, json_bufs=partial)
+    if streamed:
+        message, partial = None, {}
+        for record in records:
+            event = _ANTHROPIC_EVENT.validate_python(record)
+            message = accumulate_event(event=event, current_snapshot=message, json_bufs=partial)
+    else:
+        message = anthropic.types.Message.model_validate(records[0])
     blocks = message.content
     return Turn(
         "".join(block.thinking for block in blocks if block.type == "thinking"),

@@ -163,6 +163,17 @@ class Server:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def all_ready(servers):
+    """Wait until every server is ready. All are stopped at the end, even if one fails to start."""
+    with contextlib.ExitStack() as stack:
+        for server in servers:
+            stack.push(server)
+        for server in servers:
+            server.__enter__()
+        yield
+
+
 def vllm_serve(model, folder, *flags, env=None):
     """Return `vllm serve` as a Server, with Slotwise's engine arguments unless flags differ."""
     # The CPU build has another name, and the command looks its own version up by the usual one.
