@@ -6,9 +6,9 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from slotwise.chat.printer import TemplateRenderer
 from slotwise.common.errors import RequestError
-from slotwise.protocol.jobs import Conversation, Message, TextPart
-from slotwise.text.templates import TemplateRenderer
+from slotwise.protocol.chat import Conversation, Message, TextPart
 from slotwise.text.vocabulary import Vocabulary
 from tests.support import models
 

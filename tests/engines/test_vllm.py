@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from slotwise.common.errors import LoadError, RequestError
-from slotwise.protocol.jobs import Conversation, Message
+from slotwise.protocol.chat import Conversation, Message
 from slotwise.settings import load
 from tests.engines.conftest import sequence, steps_of
 from tests.support import models
@@ -114,8 +114,8 @@ async def test_mistrals_own_tokenizer_renders_its_chats(tiny, tmp_path):
     from mistral_common.protocol.instruct.request import ChatCompletionRequest
     from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
+    from slotwise.chat.probe import TemplateProbe
     from slotwise.text.detokenizer import Detokenizer
-    from slotwise.text.template_probe import TemplateProbe
     from slotwise.text.vocabulary import Vocabulary
 
     model = tmp_path / "model"

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from slotwise.chat.printer import TemplateRenderer
+from slotwise.chat.probe import TemplateProbe
 from slotwise.dialects.fields import Fields
 from slotwise.dialects.openai.messages import read_conversation
-from slotwise.text.template_probe import TemplateProbe
-from slotwise.text.templates import TemplateRenderer
 from slotwise.text.vocabulary import Vocabulary
 from tests.engines.test_vllm import chat_renderer
 from tests.support import agents, forcing, models

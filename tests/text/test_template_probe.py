@@ -2,11 +2,11 @@
 
 import pytest
 
+from slotwise.chat.printer import TemplateRenderer
+from slotwise.chat.probe import TemplateProbe
 from slotwise.common.errors import RequestError
 from slotwise.dialects.fields import Fields
 from slotwise.dialects.openai.messages import read_conversation
-from slotwise.text.template_probe import TemplateProbe
-from slotwise.text.templates import TemplateRenderer
 from slotwise.text.vocabulary import Vocabulary
 from tests.support import models
 from tests.support.conversations import CHATS, TEMPLATES, WORDS

@@ -15,11 +15,13 @@ from slotwise.admission.options import OptionChecker
 from slotwise.admission.pooling import PoolAdmission
 from slotwise.admission.prompts import PreparedPrompt, PromptPreparer
 from slotwise.admission.token_rules import check_token_rules, spell_bad_words
+from slotwise.chat.parsing import ParserDriver
 from slotwise.common import limits, logs
 from slotwise.common.checks import integer, wrong
 from slotwise.common.context import RequestContext
 from slotwise.common.errors import RequestError, show
 from slotwise.common.types import Json
+from slotwise.protocol.chat import Conversation
 from slotwise.protocol.engine import (
     SHARED_OPTIONS,
     Adapter,
@@ -31,7 +33,6 @@ from slotwise.protocol.engine import (
 from slotwise.protocol.events import Output, PromptFacts
 from slotwise.protocol.jobs import (
     Constraint,
-    Conversation,
     Embeds,
     Envelope,
     GenerateJob,
@@ -41,7 +42,6 @@ from slotwise.protocol.jobs import (
     TokenizeJob,
 )
 from slotwise.settings.model import Settings
-from slotwise.text.parsing import ParserDriver
 from slotwise.text.vocabulary import Vocabulary
 
 # vLLM hands these keys of extra_args to its cache connectors, which trust them.
@@ -105,6 +105,7 @@ class Admission:
             if prompt.length == 1 and (reason := self._info.limits.one_token_prompts):
                 raise RequestError(f"prompt has only one token: {reason}", param="prompt")
             max_tokens = self._max_tokens(job, prompt.length, sampling.min_tokens)
+            with_ends = self._with_adapters_ends(sampling, adapter)
             if len(adapters) > 1:
                 context = dataclasses.replace(context, adapter=adapter.name if adapter else None)
             for choice in range(job.sequences_per_prompt):
@@ -113,7 +114,7 @@ class Admission:
                     context=context,
                     token_ids=prompt.token_ids,
                     max_tokens=max_tokens,
-                    sampling=_with_own_seed(sampling, choice),
+                    sampling=_with_own_seed(with_ends, choice),
                     logprobs=job.logprobs,
                     prompt_logprobs=job.prompt_logprobs,
                     embeds=prompt.embeds,
@@ -127,10 +128,18 @@ class Admission:
                     hints=prompt.chat.hints if prompt.chat else {},
                     media=prompt.chat.media if prompt.chat else None,
                 )
-                rules, parser = _text_rules(job, prompt), _parser(given, prompt)
+                rules, parser = _text_rules(job, prompt), self._parser(given, prompt)
                 admitted.append(Admitted(sequence, index, prompt.text, rules, parser, most_tokens))
         _check_prompt_logprobs(job, admitted)
         return admitted
+
+    def _parser(self, given: Prompt, prompt: PreparedPrompt) -> ParserDriver | None:
+        if not (isinstance(given, Conversation) and prompt.chat and prompt.chat.new_parser):
+            return None
+        return ParserDriver(given, prompt.chat.new_parser(), self.vocabulary.anchor)
+
+    def close(self) -> None:
+        self._prompts.close()
 
     def tokenize(self, job: TokenizeJob, adapter: Adapter | None) -> Output:
         ids = self._prompts.tokenize(job, job.prompts[0], adapter).token_ids
@@ -193,6 +202,15 @@ class Admission:
             return sampling
         return dataclasses.replace(sampling, ignore_eos=False)
 
+    def _with_adapters_ends(self, sampling: Sampling, adapter: Adapter | None) -> Sampling:
+        """An engine knows only the base model's end tokens, so an adapter's are stop tokens."""
+        if adapter is None or not adapter.end_token_ids or sampling.ignore_eos:
+            return sampling
+        stops = sorted({*sampling.stop_token_ids, *adapter.end_token_ids})
+        sampling = dataclasses.replace(sampling, stop_token_ids=stops)
+        check_token_rules(sampling, self._info)
+        return sampling
+
     def _sampling(self, options: Json) -> Sampling:
         names = ("temperature", "seed", *SHARED_OPTIONS)
         shared = {name: options.pop(name) for name in names if name in options}
@@ -228,12 +246,6 @@ def _text_rules(job: GenerateJob, prompt: PreparedPrompt) -> TextRules:
     if prompt.chat and prompt.chat.keep_special_tokens:
         return dataclasses.replace(job.rules, skip_special=False)
     return job.rules
-
-
-def _parser(given: Prompt, prompt: PreparedPrompt) -> ParserDriver | None:
-    if not (isinstance(given, Conversation) and prompt.chat and prompt.chat.new_parser):
-        return None
-    return ParserDriver(given, prompt.chat)
 
 
 def _most_tokens(job: GenerateJob) -> int:

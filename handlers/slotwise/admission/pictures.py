@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from slotwise.common.errors import RequestError
-from slotwise.protocol.jobs import MediaPart
+from slotwise.protocol.chat import MediaPart
 
 # Pillow knows many more, and hands some of those to other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
@@ -50,6 +50,9 @@ def decode_pictures(parts: Iterable[MediaPart], most_pixels: int) -> None:
         except Exception as error:
             raise _broken(part, error) from None
         else:
+            if image.format != "MPO" and getattr(image, "is_animated", False):
+                message = f"{part.where} is animated, and only its first frame would be read"
+                raise RequestError(message, param="prompt")
             opened.append((part, image))
             pixels += image.width * image.height
         if pixels > most_pixels:

@@ -1,22 +1,26 @@
 """Turns a job's prompts into token ids or embeddings that the model can take."""
 
+import dataclasses
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 import orjson
 
-from slotwise.admission.chats import ChatPreparer
 from slotwise.admission.pictures import decode_pictures
+from slotwise.chat.preparer import ChatPreparer
+from slotwise.chat.truncation import fitted
 from slotwise.common import limits
 from slotwise.common.checks import wrong
 from slotwise.common.errors import ErrorKind, RequestError, show
 from slotwise.common.tensors import Tensor
+from slotwise.protocol.chat import Conversation
 from slotwise.protocol.engine import Adapter, EngineInfo, RenderedChat
-from slotwise.protocol.jobs import Conversation, Embeds, GenerateJob, Prompt, Text, Tokens
+from slotwise.protocol.jobs import Embeds, GenerateJob, Prompt, Text, Tokens
 from slotwise.settings.model import Settings
 from slotwise.text.vocabulary import Vocabulary
 
-_CHAT_OVERHEAD = 1 << 16  # room for the JSON around the text that a template prints
+_ROOM_FOR_A_REPLY = 4096  # tokens that dropping old turns leaves, without max_tokens
 _TOO_LONG = "context_length_exceeded: prompt is too long"
 _FLOATS = ("float16", "bfloat16", "float32")
 
@@ -50,18 +54,29 @@ def check_token_ids(ids: list[int], size: int) -> None:
             raise wrong("each token id in prompt", f"an integer in [0, {size - 1}]", token)
 
 
+def _size(chat: Conversation) -> int:
+    """Count the characters that the prompt will have at least. Old reasoning may be left out."""
+    size = sum(len(message.text) for message in chat.messages)
+    size += sum(len(call.arguments) for message in chat.messages for call in message.calls)
+    tools = chat.tools if chat.may_call else ()
+    return size + len(orjson.dumps([tools, chat.documents, chat.template_kwargs])) // 2
+
+
 class PromptPreparer:
     def __init__(self, info: EngineInfo, settings: Settings, vocabulary: Vocabulary) -> None:
         self._info, self._vocabulary = info, vocabulary
         self._most_pixels = settings.max_media_pixels
         self._chats = ChatPreparer(info, settings, vocabulary)
 
+    def close(self) -> None:
+        self._chats.close()
+
     def prepare(self, job: GenerateJob, prompt: Prompt, adapter: Adapter | None) -> PreparedPrompt:
         if isinstance(prompt, Embeds):
             return self._embeds(job, prompt.tensor)
         prepared = self.tokenize(job, prompt, adapter)
         if isinstance(prompt, Conversation) and prepared.chat:
-            self._chats.add_parser(prompt, prepared.chat)
+            self._chats.add_parser(prompt, job.constraint, prepared.chat)
         if job.truncate_to is not None:
             prepared.token_ids = self._truncated(job, job.truncate_to, prepared.token_ids)
         self._check_tokens(prepared.token_ids)
@@ -97,20 +112,30 @@ class PromptPreparer:
     def _chat(
         self, job: GenerateJob, chat: Conversation, adapter: Adapter | None
     ) -> PreparedPrompt:
-        chat.template = adapter.chat_template if adapter else None
-        messages = [message.for_template() for message in chat.messages]
-        printed = orjson.dumps([messages, chat.tools, chat.documents, chat.template_kwargs])
-        if job.truncate_to is None:
-            self._check_size(len(printed) - _CHAT_OVERHEAD)
-        elif len(printed) > limits.TRUNCATED_CHAT_BYTES:
-            self._check_size(len(printed))
+        if adapter and adapter.chat_template:
+            chat = dataclasses.replace(chat, template=adapter.chat_template)
         if media := chat.media:
             if job.truncate_to is not None:
                 message = "truncate_to is refused for a chat with media, whose tokens it may cut"
                 raise RequestError(message, param="truncate_to")
             decode_pictures([part for part in media if part.kind == "image"], self._most_pixels)
-        rendered = self._chats.render(chat, job.constraint)
+        if chat.drops_old_turns:
+            chat = fitted(chat, functools.partial(self._fits, job))
+        size = _size(chat)
+        if job.truncate_to is None or size > limits.TRUNCATED_CHAT_BYTES:
+            self._check_size(size)
+        rendered = self._chats.render(chat)
         return PreparedPrompt(rendered.token_ids, chat=rendered)
+
+    def _fits(self, job: GenerateJob, chat: Conversation) -> bool:
+        """Say whether a chat leaves room for the reply."""
+        context = self._info.context_length
+        reserved = job.max_tokens or context
+        if reserved >= context:
+            reserved = min(_ROOM_FOR_A_REPLY, context // 4)
+        if _size(chat) > context * self._vocabulary.longest_token:
+            return False
+        return len(self._chats.render(chat).token_ids) + reserved <= context
 
     def _embeds(self, job: GenerateJob, tensor: Tensor) -> PreparedPrompt:
         if job.truncate_to is not None:

@@ -36,7 +36,7 @@ def _number(value: object) -> int | float | None:
     return value if isinstance(value, int) or math.isfinite(value) else None
 
 
-def _structure(value: Any) -> Any:
+def structure(value: Any) -> Any:
     """Read a list or an object that a command-line client sent as text."""
     if isinstance(value, str) and value[:1] in ("[", "{") and len(value) <= limits.JSON_AS_TEXT:
         try:
@@ -122,7 +122,7 @@ def one_of(*words: str) -> Check:
 
 
 def mapping(name: str, value: Any) -> dict[str, Any]:
-    read = _structure(value)
+    read = structure(value)
     if not isinstance(read, dict):
         raise wrong(name, "an object", value)
     return read
@@ -132,7 +132,7 @@ def list_of(item: Check, most: int) -> Check:
     """Check a list. A lone item counts as a list of one."""
 
     def check(name: str, value: Any) -> list[Any]:
-        items = value if item is phrase else _structure(value)  # "[1]" may well be a stop string
+        items = value if item is phrase else structure(value)  # "[1]" may well be a stop string
         if not isinstance(items, list):
             return [item(name, value)]
         if len(items) > most:
@@ -174,7 +174,7 @@ def from_annotation(annotation: Any) -> Check:
 
     def check(name: str, value: Any) -> Any:
         try:
-            (read,) = adapter.validate_python((sent := _structure(value),))
+            (read,) = adapter.validate_python((sent := structure(value),))
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join([name, *map(str, first["loc"][1:])])

@@ -1,1 +1,1 @@
-"""Wire formats: bytes to a call, and tokens to bytes. Nothing here does any I/O."""
+"""The schemas: a decoded body to a job, and events to the records of a reply."""

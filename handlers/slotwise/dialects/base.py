@@ -11,10 +11,10 @@ from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.errors import flat_error
 from slotwise.dialects.fields import Fields
-from slotwise.dialects.framing import Framing, stream_kind
 from slotwise.protocol.dialect import Parsed, RawRequest
 from slotwise.protocol.engine import EngineInfo
 from slotwise.settings.model import OUTPUT_FORMATS, Settings, Task
+from slotwise.wire.framing import Framing, stream_kind
 
 _FORMAT = one_of(*OUTPUT_FORMATS)
 

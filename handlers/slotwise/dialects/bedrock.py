@@ -6,11 +6,11 @@ from slotwise.common.checks import integer, string, wrong
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.base import Dialect, WireRequest
-from slotwise.dialects.framing import Framing, spaced
 from slotwise.dialects.lmi.reply import finish_reason
 from slotwise.protocol.dialect import Parsed
 from slotwise.protocol.events import Events, Output, Token
 from slotwise.protocol.jobs import Defaults, GenerateJob, Text
+from slotwise.wire.framing import Framing, spaced
 
 _API_HEADER, _STREAMING_API = "x-amzn-sagemaker-forwarded-api", "InvokeEndpointWithResponseStream"
 _DEFAULTS = Defaults(max_tokens=512, use_generation_config=False)

@@ -11,7 +11,6 @@ from typing import Literal
 
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
-from slotwise.dialects.framing import Framing, compact, spaced
 from slotwise.protocol.events import (
     Events,
     Output,
@@ -20,6 +19,7 @@ from slotwise.protocol.events import (
     ToolArgumentsDelta,
     ToolCallStart,
 )
+from slotwise.wire.framing import Framing, compact, spaced
 
 
 @dataclass(slots=True)

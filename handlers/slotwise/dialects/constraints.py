@@ -6,8 +6,8 @@ from slotwise.common import limits
 from slotwise.common.checks import anything, boolean, list_of, mapping, phrase, string, wrong
 from slotwise.common.errors import RequestError, show
 from slotwise.dialects.fields import Fields
-from slotwise.dialects.framing import compact
 from slotwise.protocol.jobs import Constraint
+from slotwise.wire.framing import compact
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 _TUNING = {

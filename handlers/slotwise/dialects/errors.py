@@ -2,11 +2,15 @@
 
 import orjson
 
-from slotwise.common.errors import RequestError
+from slotwise.common.errors import ErrorKind, RequestError
 from slotwise.common.types import Json
 
 # Java writes a failure's body itself and escapes these. Every host then sends the same bytes.
 _AS_JAVA = [(char.encode(), b"\\u%04x" % ord(char)) for char in "<>&='"]
+_OPENAI_CODES = {
+    ErrorKind.TOO_LONG: "context_length_exceeded",
+    ErrorKind.OVERLOADED: "rate_limit_exceeded",
+}
 
 
 def flat_error(error: RequestError) -> Json:
@@ -25,5 +29,7 @@ def djl_error_body(error: RequestError, request_id: str | None = None) -> bytes:
 
 def openai_error(error: RequestError) -> Json:
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    inner = {"message": error.message, "type": kind, "param": error.param, "code": error.status}
-    return {"error": inner}
+    code = _OPENAI_CODES.get(error.kind)
+    if error.status == 404 and error.param in ("model", "adapter"):
+        code = "model_not_found"
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}

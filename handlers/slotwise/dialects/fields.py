@@ -33,9 +33,10 @@ ALIASES = {
 class Fields:
     """Each reader takes the fields that it knows. What nobody takes is unknown."""
 
-    __slots__ = ("_asked", "_given")
+    __slots__ = ("_asked", "_given", "lenient")
 
-    def __init__(self, body: dict[str, Any]) -> None:
+    def __init__(self, body: dict[str, Any], lenient: bool = False) -> None:
+        self.lenient = lenient  # whether an unknown name is logged and not refused
         self._given: dict[str, list[tuple[str, Any]]] = {}
         self._asked: list[str] = ["parameters"]
         nested = body.get("parameters")

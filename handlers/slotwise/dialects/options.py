@@ -19,8 +19,8 @@ from slotwise.common.context import current_request
 from slotwise.common.errors import RequestError
 from slotwise.dialects.constraints import read_constraint
 from slotwise.dialects.fields import Fields
-from slotwise.dialects.payloads import read_information
 from slotwise.protocol.jobs import GenerateJob, TextRules
+from slotwise.wire.tensors import read_information
 
 _POSITIVE = integer(1)
 SIDE = one_of("left", "right")

@@ -7,9 +7,9 @@ from slotwise.common import limits
 from slotwise.common.checks import anything, integer, wrong
 from slotwise.common.errors import RequestError
 from slotwise.dialects.fields import Fields
-from slotwise.dialects.payloads import read_embeds
 from slotwise.protocol.events import Output
 from slotwise.protocol.jobs import Embeds, Prompt, Text, Tokens
+from slotwise.wire.tensors import read_embeds
 
 COUNT = integer(1, limits.SEQUENCES_PER_PROMPT)
 

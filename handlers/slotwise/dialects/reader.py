@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import os
+import dataclasses
 import re
 import uuid
 from collections.abc import Callable
@@ -16,15 +16,15 @@ from slotwise.common.errors import RequestError, show
 from slotwise.common.logs import label
 from slotwise.common.types import Json
 from slotwise.dialects.adapter_choice import choose, choose_again, selectors_of, show_choice
-from slotwise.dialects.body import decode_body, split_lines
 from slotwise.dialects.controls import SESSION_HEADER, ControlReplies, read_control
 from slotwise.dialects.errors import djl_error_body
 from slotwise.dialects.fields import Fields, body_id
-from slotwise.dialects.framing import JSON
-from slotwise.dialects.payloads import read_information
 from slotwise.protocol.dialect import Control, Lines, Parsed, RawRequest, UserCode
 from slotwise.protocol.jobs import Envelope
 from slotwise.settings.model import Settings
+from slotwise.wire.body import decode_body, has_lines, split_lines
+from slotwise.wire.framing import JSON
+from slotwise.wire.tensors import read_information
 
 CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
 _ID_HEADERS = ("x-request-id", "x-amzn-sagemaker-inference-id")
@@ -74,27 +74,26 @@ class Reader(ControlReplies):
             self.envelope.id = current_request().id = self._header_id or given
 
     def decode(self, may_split: bool) -> Control | None:
+        limit = self._settings.max_request_bytes
+        if len(self._raw.body) > limit:
+            raise RequestError(f"the body is larger than option.max_request_bytes={limit}", 413)
+        if may_split and has_lines(self._raw):
+            return self._lines()
         try:
-            self._payload = decode_body(self._raw, self._settings.max_request_bytes)
+            self._payload = decode_body(self._raw)
         except RequestError as error:
-            if error.status == 413:
-                raise
             self._undecodable = copy.copy(error)
-        if may_split and (lines := self._lines()):
-            return lines
         self._identify()
         return read_control(self._body, self.envelope.session, self._settings)
 
-    def _lines(self) -> Lines | None:
-        """One JSON value is an ordinary request, unless it is the rest of a batch job's file."""
-        in_batch_job = os.environ.get("SAGEMAKER_BATCH_STRATEGY") == "MULTI_RECORD"
-        lines = split_lines(self._raw) if self._undecodable or in_batch_job else None
-        if not lines or (len(lines) == 1 and not in_batch_job):
-            return None
-        raw, self._raw.body = self._raw, b""
+    def _lines(self) -> Lines:
+        raw, lines = self._raw, split_lines(self._raw)
+        raw.body = b""
         headers = {**raw.headers, "content-type": JSON}
         return Lines(
-            RawRequest(dict(headers), line, raw.route, raw.query, self.envelope.id, is_line=True)
+            dataclasses.replace(
+                raw, headers=dict(headers), body=line, host_id=self.envelope.id, is_line=True
+            )
             for line in lines
         )
 

@@ -18,7 +18,6 @@ from slotwise.dialects.base import Dialect, WireRequest
 from slotwise.dialects.bedrock import BedrockDialect
 from slotwise.dialects.errors import djl_error_body, openai_error
 from slotwise.dialects.fields import Fields, body_id
-from slotwise.dialects.framing import Framing
 from slotwise.dialects.lmi.dialect import LmiDialect, TgiDialect
 from slotwise.dialects.openai.chat import ChatDialect
 from slotwise.dialects.openai.completions import CompletionDialect
@@ -34,9 +33,11 @@ from slotwise.protocol.dialect import Parsed, RawRequest, RequestReader
 from slotwise.protocol.engine import EngineInfo
 from slotwise.protocol.jobs import PoolJob, TokenizeJob
 from slotwise.settings.model import TASKS, Settings
+from slotwise.wire.framing import Framing
 
 # Without a route, the first that claims a body gets it.
 DIALECTS: list[type[Dialect]] = [
+    CountTokensDialect,
     AnthropicDialect,
     ChatDialect,
     BedrockDialect,
@@ -44,7 +45,6 @@ DIALECTS: list[type[Dialect]] = [
     LmiDialect,
     TgiDialect,
     ResponsesDialect,
-    CountTokensDialect,
     TokenizeDialect,
     DetokenizeDialect,
     EmbeddingsDialect,
@@ -125,7 +125,8 @@ class DialectRegistry:
         frame: Callable[[str, bytes], Framing] = Framing,
     ) -> Parsed:
         """With `lenient`, a field that nobody knows is logged and not refused."""
-        dialect, fields = self.dialect_for(raw, body), Fields(body)
+        dialect = self.dialect_for(raw, body)
+        fields = Fields(body, lenient or self._settings.unknown_parameters == "warn")
         if "prompt_embeds" in fields:  # before they are decoded, which may take a while
             self._options.require("prompt_embeds")
         model = current_request().adapter or self._settings.served_names[0]
@@ -138,7 +139,7 @@ class DialectRegistry:
             read_shared_fields(fields, job, self._options)
         if names := fields.names():
             error = fields.unknown(names[0], self._options.honoured)
-            if not (lenient or self._settings.unknown_parameters == "warn"):
+            if not fields.lenient:
                 raise error
             others = f" (and {', '.join(names[1:6])[:200]})" if names[1:] else ""
             logs.about_request(f"ignored: {error.message}{others}")

@@ -8,11 +8,11 @@ from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.base import Dialect, WireRequest
 from slotwise.dialects.errors import openai_error
-from slotwise.dialects.framing import JSON, compact
 from slotwise.dialects.openai.messages import read_conversation
 from slotwise.protocol.dialect import Parsed
 from slotwise.protocol.events import Events, Output
 from slotwise.protocol.jobs import Text, TokenizeJob, Tokens
+from slotwise.wire.framing import JSON, compact
 
 
 class TokensRenderer:

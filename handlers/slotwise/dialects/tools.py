@@ -1,95 +1,99 @@
-"""Reads tools and the choice among them. Each schema spells them in its own way."""
+"""What the three chat APIs share about tools and the choice among them."""
 
-from collections.abc import Callable
-from typing import Any
+from collections import abc
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from pydantic import AliasChoices, AliasPath, Field
 
 from slotwise.common import limits
-from slotwise.common.checks import Check, boolean, list_of, mapping, one_of, string, wrong
+from slotwise.common.checks import anything, one_of, structure
 from slotwise.common.errors import RequestError, show
 from slotwise.common.types import Json
-from slotwise.protocol.jobs import Conversation
+from slotwise.dialects.fields import Fields
+from slotwise.dialects.shapes import ByType, Nested, Shape
+from slotwise.protocol.chat import Conversation, Tool, ToolChoice
 
-OBJECTS = list_of(mapping, limits.LIST_OPTION_ITEMS)
+Name = Annotated[str, Field(min_length=1)]
+FEW = Field(max_length=limits.LIST_OPTION_ITEMS)
+MANY = Field(max_length=limits.MESSAGES)
 _MODES = one_of("auto", "none", "required")
 
 
-def function_tool(where: str, spec: Json, schema_key: str = "parameters") -> Json:
-    """Return a tool as vLLM gives it to a chat template, so that every engine prints the same."""
+class Function(Shape):
+    types = ("function", None)
+    inert = ("allowed_callers", "eager_input_streaming", "output_schema")
 
-    def optional(key: str, check: Check) -> Any:
-        return None if spec.get(key) is None else check(f"{where}.{key}", spec[key])
+    name: Name
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
 
-    function = {
-        "name": string(f"{where}.name", spec.get("name")),
-        "description": optional("description", string),
-        "parameters": optional(schema_key, mapping),
-    }
-    if not function["name"]:
-        raise wrong(f"{where}.name", "a name", "")
-    for key in ("strict", "defer_loading"):
-        if (flag := optional(key, boolean)) is not None:
-            function[key] = flag
-    return {"type": "function", "function": function}
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict, self.defer_loading)
 
 
-def tools_reader(kind: str, read: Callable[[str, Json], Json]) -> Check:
-    """Check a list of tools. `kind` is the type of those that the caller runs itself."""
-
-    def check(name: str, value: Any) -> list[Json] | None:
-        tools = []
-        for index, tool in enumerate(OBJECTS(name, value)):
-            if tool.get("type") not in (kind, None):
-                raise RequestError(
-                    f"{name}[{index}] has the type {show(tool['type'])}, which is refused: "
-                    f"only {kind} tools are supported, and no hosted ones",
-                    param=name,
-                )
-            tools.append(read(f"{name}[{index}]", tool))
-        return tools or None
-
-    return check
-
-
-def choose_tool(chat: Conversation, mode: str, name: Any = None) -> None:
-    """`mode` is auto, none, required or named."""
+def with_tool_choice(chat: Conversation, mode: ToolChoice, name: str | None = None) -> Conversation:
     if not chat.tools:
-        if mode not in ("auto", "none"):
-            raise RequestError("tool_choice needs tools", param="tool_choice")
-    elif mode == "named":
-        chat.tool_choice, chat.named_tool = "named", _known(chat.tools, name)
-    else:
-        chat.tool_choice = _MODES("tool_choice", mode)
+        if mode not in (ToolChoice.AUTO, ToolChoice.NONE):
+            message = "tool_choice needs tools that the caller runs; hosted tools are never called"
+            raise RequestError(message, param="tool_choice")
+        return chat
+    if mode is ToolChoice.NAMED:
+        return replace(chat, tool_choice=mode, named_tool=_known(chat.tools, name))
+    return replace(chat, tool_choice=mode)
 
 
-def _known(tools: list[Json], name: Any) -> str:
-    if not any(tool["function"]["name"] == name for tool in tools):
+def _known(tools: abc.Sequence[Tool], name: str | None) -> str:
+    if not any(tool.name == name for tool in tools):
         message = f"tool_choice names {show(name)}, which is not among the tools"
         raise RequestError(message, param="tool_choice")
     return str(name)
 
 
-def _name_in(choice: Json) -> Any:
-    return mapping("tool_choice.function", choice.get("function", choice)).get("name")
+def flat_name(namespace: str | None, name: str) -> str:
+    """Chat templates know no groups of tools, so the model sees the group in the tool's name."""
+    return f"{namespace}__{name}" if namespace else name
 
 
-def read_openai_choice(chat: Conversation, choice: Any) -> None:
+def _nested_or_not(outer: str, key: str) -> AliasChoices:
     """Chat completions nest what Responses has at the top of the object. Both forms are read."""
-    if not isinstance(choice, dict):
-        return choose_tool(chat, _MODES("tool_choice", choice))
-    kind = one_of("function", "allowed_tools")("tool_choice.type", choice.get("type", "function"))
-    if kind == "function" or not chat.tools:
-        return choose_tool(chat, "named", _name_in(choice))
-    allowed = mapping("tool_choice.allowed_tools", choice.get("allowed_tools", choice))
-    listed = OBJECTS("tool_choice.tools", allowed.get("tools"))
-    names = {_known(chat.tools, _name_in(tool)) for tool in listed}
-    chat.tools = [tool for tool in chat.tools if tool["function"]["name"] in names] or None
-    choose_tool(chat, _MODES("tool_choice.mode", allowed.get("mode", "auto")))
+    return AliasChoices(AliasPath(outer, key), key)
 
 
-def replayed_call(call_id: str, name: str, arguments: str) -> Json:
-    return {"id": call_id, "function": {"arguments": arguments, "name": name}, "type": "function"}
+class _Named(Shape):
+    types = ("function", "custom", None)
+    inert = ("function",)
+
+    name: str = Field(validation_alias=_nested_or_not("function", "name"))
+    namespace: str | None = None
 
 
-def replayed_reasoning(text: str) -> Json:
-    """Chat templates read it under either name."""
-    return {"reasoning": text, "reasoning_content": text} if text else {}
+class _Allowed(Shape):
+    types = ("allowed_tools",)
+    inert = ("allowed_tools",)
+
+    mode: Literal["auto", "none", "required"] = Field(
+        "auto", validation_alias=_nested_or_not("allowed_tools", "mode")
+    )
+    tools: Annotated[list[Annotated[_Named, ByType()]], FEW] = Field(
+        validation_alias=_nested_or_not("allowed_tools", "tools")
+    )
+
+
+_CHOICE: Nested[_Named | _Allowed] = Nested(Annotated[_Named | _Allowed, ByType()])
+
+
+def with_openai_choice(chat: Conversation, fields: Fields) -> tuple[Conversation, object]:
+    """Also return the choice as it was sent."""
+    sent = structure(fields.take("tool_choice", anything, "auto"))
+    if not isinstance(sent, dict):
+        return with_tool_choice(chat, ToolChoice(_MODES("tool_choice", sent))), sent
+    choice = _CHOICE.check("tool_choice", sent, fields.lenient)
+    if isinstance(choice, _Named):
+        name = flat_name(choice.namespace, choice.name)
+        return with_tool_choice(chat, ToolChoice.NAMED, name), sent
+    names = {_known(chat.tools, flat_name(each.namespace, each.name)) for each in choice.tools}
+    chat = replace(chat, tools=[tool for tool in chat.tools if tool.name in names])
+    return with_tool_choice(chat, ToolChoice(choice.mode)), sent

@@ -26,6 +26,6 @@ def _borrow_parsers(settings: Settings, info: EngineInfo) -> None:
     try:
         from slotwise.engines.vllm.parsers import Parsers
 
-        info.add_parser = Parsers(settings, info.tokenizer).add_for_other_engine
+        info.add_parser = Parsers(settings, info.tokenizer).add
     except (LoadError, ImportError) as error:  # the engine itself does not need them
         log.warning("%s", error)

@@ -21,6 +21,7 @@ class RawRequest:
     route: str | None = None  # the path, if it is one of a dialect's own. DJL never gives it
     query: dict[str, str] = field(default_factory=dict)
     host_id: str | None = None  # an id that the host generated and will send back itself
+    is_from_tgi_client: bool = False  # it came to `POST /`, where only TGI's clients send
     is_line: bool = False  # it is one line of a JSON Lines body, so its reply cannot stream
 
 

@@ -14,11 +14,10 @@ from slotwise.common.checks import Check
 from slotwise.common.context import RequestContext
 from slotwise.common.tensors import Tensor
 from slotwise.common.types import Json
-from slotwise.protocol.jobs import Constraint, Conversation
+from slotwise.protocol.chat import ChatParser, Conversation, OwnTemplate, PrintChat
+from slotwise.protocol.events import RankedLogprobs, TopLogprobs
+from slotwise.protocol.jobs import Constraint
 
-TopLogprobs = list[tuple[int, float]]  # the likeliest tokens at one position, best first
-# Each token's logprob and rank at one position of the prompt.
-RankedLogprobs = dict[int, tuple[float, int]]
 LogitsHook = Callable[[list[int], Any], Any]
 
 
@@ -31,7 +30,8 @@ class Adapter:
     engine_id: int
     path: Path
     layers: frozenset[str] = frozenset()  # the ones that it changes, by PEFT's names
-    chat_template: str | None = None  # its own, if option.use_adapter_chat_template is on
+    chat_template: OwnTemplate | None = None  # if it differs from the base model's
+    end_token_ids: frozenset[int] = frozenset()  # its own, beside the base model's
 
 
 class LayerSize(NamedTuple):
@@ -143,43 +143,18 @@ class Step:
 Sink = Callable[[Step], bool]
 
 
-class ParsedCall(NamedTuple):
-    """A tool call, or its start. Without a name, it is more arguments of the call before it."""
-
-    id: str | None
-    name: str
-    arguments: str
-
-
-class ParsedChat(NamedTuple):
-    reasoning: str
-    content: str
-    calls: abc.Sequence[ParsedCall] = ()
-
-
-class ChatParser(Protocol):
-    """Splits one sequence into reasoning, content and tool calls."""
-
-    def feed(self, text: str, token_ids: list[int], is_last: bool) -> ParsedChat:
-        """Return what the newest token released."""
-
-    def whole(self, text: str, token_ids: list[int]) -> ParsedChat:
-        """Read the finished sequence."""
-
-
 @dataclass(slots=True)
 class RenderedChat:
     token_ids: list[int]
     constraint: Constraint | None = None
     new_parser: Callable[[], ChatParser] | None = None
     finds_calls: bool = False  # the parser and the constraint already honour the choice of tool
-    is_read_by_token: bool = False  # the parser is fed even if the reply does not stream
     keep_special_tokens: bool = False
     hints: Json = field(default_factory=dict)
     media: Any = None
 
 
-ChatRenderer = Callable[[Conversation, Constraint | None], RenderedChat]
+ChatRenderer = Callable[[Conversation, PrintChat], RenderedChat]
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,9 +207,11 @@ class EngineInfo:
     spell_bad_words: Callable[[list[str]], list[list[int]]] | None = None  # if it has its own rule
     # Raises for a vetted adapter that this engine's version would refuse. It runs on a thread.
     vet_adapter: Callable[[Adapter], object] | None = None
-    render_chat: ChatRenderer | None = None
-    # Gives a chat one of vLLM's parsers, on an engine whose own renderer does not.
-    add_parser: Callable[[Conversation, RenderedChat], None] | None = None
+    chat_template: str | None = None  # if the model has one outside its tokenizer
+    render_chat: ChatRenderer | None = None  # for chats with media
+    renders_every_chat: bool = False  # the model's format is code, not a Jinja template
+    add_parser: Callable[[Conversation, RenderedChat], None] | None = None  # one of vLLM's
+    defers_constraints: bool = False  # until the model has reasoned, or has opened a call
     # The most parts of each kind that a chat may have. `refusals` may say why a kind is missing.
     media: Mapping[str, int] = field(default_factory=dict)
     pooling: PoolingInfo | None = None  # set if it pools, and so does not generate

@@ -4,7 +4,8 @@ Each token gives a tuple of events. The tuple begins with the `Token` itself. Th
 token added to the answer: text, reasoning or tool calls. The last tuple ends with `Finished`.
 
 A stream renders each tuple as it comes. A whole reply renders the `Output` that the same events
-were added to, so the two cannot differ.
+were added to. The two differ only if the model breaks a tool call after the stream has begun to
+send it: the stream then ends with an error, and the whole reply has that call as text.
 """
 
 import enum
@@ -13,9 +14,10 @@ from typing import Protocol
 
 import numpy as np
 
-from slotwise.protocol.engine import RankedLogprobs, TopLogprobs
-
 NO_TOKEN = -1
+TopLogprobs = list[tuple[int, float]]  # the likeliest tokens at one position, best first
+# Each token's logprob and rank at one position of the prompt.
+RankedLogprobs = dict[int, tuple[float, int]]
 
 
 class FinishReason(enum.Enum):

@@ -2,10 +2,11 @@
 
 from collections import abc
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from slotwise.common.tensors import Tensor
 from slotwise.common.types import Json
+from slotwise.protocol.chat import Conversation, MediaPart
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,94 +22,6 @@ class Tokens:
 @dataclass(frozen=True, slots=True)
 class Embeds:
     tensor: Tensor
-
-
-@dataclass(frozen=True, slots=True)
-class TextPart:
-    text: str
-
-
-MediaKind = Literal["image", "audio", "video"]
-
-
-@dataclass(slots=True)
-class MediaPart:
-    """A picture, a sound or a video. The service fetches it, and then admission decodes it."""
-
-    kind: MediaKind
-    url: str
-    where: str  # what errors call it, such as messages[0].content[1]
-    data: bytes = b""
-    content_type: str = ""
-    image: Any = None  # Pillow's, upright and in RGB
-
-
-Part = TextPart | MediaPart
-
-
-@dataclass(slots=True)
-class Message:
-    role: str
-    content: str | list[Part] | None
-    # Whatever else a chat template may print, such as the name and the tool calls.
-    extra: Json = field(default_factory=dict)
-
-    def for_template(self) -> Json:
-        """Return the message in the form that transformers and vLLM give to chat templates."""
-        content: Any = self.content
-        if isinstance(content, list):
-            content = [
-                {"type": "text", "text": part.text}
-                if isinstance(part, TextPart)
-                else {"type": part.kind}
-                for part in content
-            ]
-        return {"role": self.role, "content": content, **self.extra}
-
-    @property
-    def parts(self) -> list[Part]:
-        if isinstance(self.content, list):
-            return self.content
-        return [TextPart(self.content)] if self.content else []
-
-    @property
-    def text(self) -> str:
-        return "\n".join(part.text for part in self.parts if isinstance(part, TextPart))
-
-
-@dataclass(slots=True)
-class Conversation:
-    """The messages of a chat, and how to render them into a prompt."""
-
-    messages: list[Message]
-    streams: bool = False
-    # Whether a tool call is read as its tokens come, also for a reply that does not stream.
-    streams_calls: bool = False
-    tools: list[Json] | None = None  # in the form that chat templates take
-    tool_choice: Literal["auto", "none", "required", "named"] = "auto"
-    named_tool: str | None = None
-    prints_tools: bool = True  # false once a message describes them, in the template's place
-    parallel_tool_calls: bool = True
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-    reasoning_effort: str | None = None
-    documents: list[Json] | None = None
-    template_kwargs: Json = field(default_factory=dict)
-    template: str | None = None  # replaces the model's
-
-    @property
-    def may_call(self) -> bool:
-        return bool(self.tools) and self.tool_choice != "none"
-
-    @property
-    def must_call(self) -> bool:
-        return self.tool_choice in ("required", "named")
-
-    @property
-    def media(self) -> list[MediaPart]:
-        parts = (part for message in self.messages for part in message.parts)
-        return [part for part in parts if isinstance(part, MediaPart)]
 
 
 Prompt = Text | Tokens | Embeds | Conversation

@@ -16,7 +16,7 @@ from slotwise.settings.model import WEIGHT_SUFFIXES
 from slotwise.settings.sources import FILE_NAME
 
 # The handler's other imports (pydantic, numpy, prometheus_client, transformers) come with vLLM.
-_NOT_IN_THE_IMAGE = ("orjson>=3.9",)
+_NOT_IN_THE_IMAGE = ("orjson>=3.9", "pybase64>=1.3")
 DEFAULT_PYTHONS = ("3.12", "3.13")
 
 
@@ -39,7 +39,9 @@ def _download(target: Path, pythons: Sequence[str], machine: str) -> None:
             done = subprocess.run([*command, *_NOT_IN_THE_IMAGE], capture_output=True, text=True)
             if done.returncode:
                 reason = (done.stderr.strip().splitlines() or ["it gave no reason"])[-1]
-                raise LoadError(f"pip could not fetch orjson for Python {python}: {reason}")
+                raise LoadError(
+                    f"pip could not fetch orjson and pybase64 for Python {python}: {reason}"
+                )
             shutil.copytree(folder, target, dirs_exist_ok=True)
 
 

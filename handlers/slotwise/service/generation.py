@@ -131,42 +131,41 @@ class Generation:
             finish = "length"
         if finish:
             text += self._detokenizer.flush()
-        if self._stops and count > self.sequence.sampling.min_tokens:
-            text = self._stops.feed(text)
-            if self._stops.matched:
-                finish = "stop"
         token = Token(
             token_id,
             text,
             step.logprobs[position] if step.logprobs else None,
             step.top[position] if step.top else None,
         )
-        if finish:
-            return self._add_last(token, finish)
-        if self._parser:
-            return self._fold(token, *self._parser.feed(token))
-        return self.output.fold_text(token)
-
-    def _fold(self, *events: Event) -> Events:
-        self.output.fold(events)
-        return events
+        if not (finish or self._stops or self._parser):
+            return self.output.fold_text(token)
+        return self._add(token, finish, may_stop=count > self.sequence.sampling.min_tokens)
 
     def _add_bare_end(self, finish: EngineFinish) -> Events:
-        text = self._detokenizer.flush()
-        if self._stops:
-            text = self._stops.feed(text)
-        return self._add_last(Token(NO_TOKEN, text), finish)
+        return self._add(Token(NO_TOKEN, self._detokenizer.flush()), finish, may_stop=True)
 
-    def _add_last(self, token: Token, finish: EngineFinish) -> Events:
-        finished = self._finished(token.id, finish)
-        if self._stops:
-            token.text += self._stops.flush()  # it began like a stop string, but was not one
-        if not self._parser:
-            return self._fold(token, TextDelta(token.text), finished)
-        ids = self.output.ids if token.id == NO_TOKEN else [*self.output.ids, token.id]
-        text = "".join(self.output.pieces) + token.text
-        events = self._parser.finish(token, text, ids, is_cut_off=finish == "length")
-        return self._fold(token, *events, finished)
+    def _add(self, token: Token, finish: EngineFinish | None, may_stop: bool) -> Events:
+        stops = self._stops if may_stop else None
+        released: list[Event]
+        if self._parser:
+            self._parser.stops = stops
+            released = self._parser.feed(token, bool(finish), finish in ("length", "repetition"))
+            finish = "stop" if self._parser.has_ended else finish
+        else:
+            if stops:
+                token.text = stops.feed(token.text)
+                if stops.matched:
+                    finish = "stop"
+                elif finish:
+                    token.text += stops.flush()  # it began like a stop string, but was not one
+            if not finish:
+                return self.output.fold_text(token)
+            released = [TextDelta(token.text)]
+        if finish:
+            released.append(self._finished(token.id, finish))
+        events = (token, *released)
+        self.output.fold(events)
+        return events
 
     def _is_hidden_end(self, token_id: int) -> bool:
         ends = token_id in self._eos_ids or token_id in self.sequence.sampling.stop_token_ids
@@ -177,6 +176,8 @@ class Generation:
             return Finished(FinishReason.STOP, self._stops.matched)
         if finish != "stop":
             return Finished(FinishReason(finish))
-        if token_id in self.sequence.sampling.stop_token_ids:
+        adapter = self.sequence.adapter
+        is_adapters_end = adapter and token_id in adapter.end_token_ids
+        if token_id in self.sequence.sampling.stop_token_ids and not is_adapters_end:
             return Finished(FinishReason.STOP, token_id)
         return Finished(FinishReason.END_TOKEN)

@@ -4,7 +4,6 @@ The engines never see an address, so their own fetching, which allows every host
 """
 
 import asyncio
-import binascii
 import functools
 import os
 from collections import Counter
@@ -12,14 +11,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from slotwise.common.encoding import from_base64
 from slotwise.common.errors import RequestError, show
+from slotwise.protocol.chat import MediaPart
 from slotwise.protocol.engine import EngineInfo
-from slotwise.protocol.jobs import MediaPart
 from slotwise.service.workers import Pool
 from slotwise.settings.model import Settings
 
 _MOST_REDIRECTS = 5
-_SLICE = 1 << 18  # base64 is decoded in slices, because each call holds up every other thread
 
 
 def _refuse(part: MediaPart, problem: str) -> RequestError:
@@ -45,21 +44,11 @@ def _decode(part: MediaPart, budget: _Budget) -> None:
     if not head.endswith(";base64"):
         raise _refuse(part, "must have the form data:TYPE;base64,DATA")
     budget.take(part, (len(part.url) - comma - 1) * 3 // 4)
-    pieces, rest = [], ""
     try:
-        for start in range(comma + 1, len(part.url), _SLICE):
-            text = rest + "".join(part.url[start : start + _SLICE].split())
-            whole = len(text) - len(text) % 4
-            pieces.append(_from_base64(text[:whole]))
-            rest = text[whole:]
-        pieces.append(_from_base64(rest + "==" if rest else ""))
+        part.data = bytes(from_base64(part.url[comma + 1 :]))
     except ValueError:
         raise _refuse(part, "is not valid base64") from None
-    part.data, part.content_type = b"".join(pieces), head.partition(";")[0]
-
-
-def _from_base64(text: str) -> bytes:
-    return binascii.a2b_base64(text.replace("-", "+").replace("_", "/"))
+    part.content_type = head.partition(";")[0]
 
 
 class MediaFetcher:

@@ -10,10 +10,11 @@ from slotwise.admission.constraint_guard import ConstraintGuard
 from slotwise.common import limits, logs
 from slotwise.common.context import CURRENT
 from slotwise.common.errors import EngineDeadError, RequestError, describe
+from slotwise.protocol.chat import Conversation
 from slotwise.protocol.dialect import Control, Dialects, RawRequest, Renderer, UserCode
 from slotwise.protocol.engine import Adapter, Engine
 from slotwise.protocol.events import Events, Output
-from slotwise.protocol.jobs import Conversation, GenerateJob, Job, PoolJob, TokenizeJob
+from slotwise.protocol.jobs import GenerateJob, Job, PoolJob, TokenizeJob
 from slotwise.service.buffer import ReplyBuffer
 from slotwise.service.controls import Controls
 from slotwise.service.generation import Emit, Generation
@@ -98,6 +99,7 @@ class Service:
         self._intake.close()
         self._workers.close()
         self._constraints.close()
+        self._admission.close()
         await self.engine.close()
         self.adapters.close()
 

@@ -10,13 +10,13 @@ from slotwise.common.checks import anything, boolean
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.fields import Fields
-from slotwise.dialects.framing import Framing, spaced
 from slotwise.dialects.lmi.dialect import LmiDialect
 from slotwise.dialects.registry import DialectRegistry
 from slotwise.protocol.dialect import Parsed, RawRequest
 from slotwise.protocol.engine import EngineInfo
 from slotwise.usercode.discovery import Function
 from slotwise.usercode.guard import guarded
+from slotwise.wire.framing import Framing, spaced
 
 Parse = Callable[[RawRequest, Json, bool], Parsed]
 

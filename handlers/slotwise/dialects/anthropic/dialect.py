@@ -1,19 +1,24 @@
 """Reads a request for Anthropic's Messages, or for the count of its tokens."""
 
-import functools
+from typing import Annotated, Literal
 
-from slotwise.common.checks import boolean, mapping, one_of, short_string
-from slotwise.common.errors import RequestError, show
+from pydantic import Field
+
+from slotwise.common import limits
+from slotwise.common.checks import boolean
+from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
-from slotwise.dialects import tools
-from slotwise.dialects.anthropic.messages import read_messages, read_system
+from slotwise.dialects.anthropic.messages import read_messages, read_tools
 from slotwise.dialects.anthropic.reply import AnthropicRenderer, anthropic_error
 from slotwise.dialects.base import Dialect, WireRequest
 from slotwise.dialects.fields import Fields
 from slotwise.dialects.openai.messages import read_template_variables
+from slotwise.dialects.shapes import Nested, Shape
 from slotwise.dialects.tokenize import TokensRenderer
+from slotwise.dialects.tools import with_tool_choice
+from slotwise.protocol.chat import Conversation, Role, ToolChoice
 from slotwise.protocol.dialect import Parsed
-from slotwise.protocol.jobs import Constraint, Conversation, GenerateJob, TokenizeJob
+from slotwise.protocol.jobs import Constraint, GenerateJob, TokenizeJob
 
 _CHANGE_NOTHING = """anthropic_version anthropic_beta betas billing_policy cache_control diagnostics
     fallback_credit_token inference_geo metadata server_timeout_minutes service_tier speed
@@ -25,71 +30,98 @@ _UNSUPPORTED = {
     "compaction": "compaction is not supported",
     "fallbacks": "there is no other model to fall back to",
 }
-_TOOLS = tools.tools_reader(
-    "custom", functools.partial(tools.function_tool, schema_key="input_schema")
-)
-_MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "named"}
-_MODE, _THINKING = one_of(*_MODES), one_of("enabled", "adaptive", "between_tools", "disabled")
+_MODES = {
+    "auto": ToolChoice.AUTO,
+    "none": ToolChoice.NONE,
+    "any": ToolChoice.REQUIRED,
+    "tool": ToolChoice.NAMED,
+}
 _SPELLINGS = {"prompt": "messages"}
 
 
-def _format(name: str, spec: Json | None) -> Constraint | None:
-    if spec is None:
-        return None
-    one_of("json_schema")(f"{name}.type", mapping(name, spec).get("type"))
-    return Constraint("json", mapping(f"{name}.schema", mapping(name, spec).get("schema")), name)
+class _ToolChoice(Shape):
+    type: Literal["auto", "none", "any", "tool"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
 
 
-def _read_output_config(fields: Fields, chat: Conversation) -> Constraint | None:
-    config = fields.take("output_config", mapping, {})
-    if unknown := sorted(config.keys() - {"effort", "format"}):
-        message = f"output_config has {show(unknown[0])}, which is not supported"
-        raise RequestError(message, param="output_config")
-    if config.get("effort") is not None:
-        chat.reasoning_effort = short_string("output_config.effort", config["effort"])
-    older: Constraint | None = fields.take("output_format", _format)
-    return _format("output_config.format", config.get("format")) or older
+class _Thinking(Shape):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Annotated[int, Field(ge=0)] | None = None
+    display: str | None = None
 
 
-def _read_conversation(fields: Fields, thinking: Json) -> Conversation:
+class _Format(Shape):
+    type: Literal["json_schema"]
+    json_schema: Json = Field(alias="schema")
+
+
+class _OutputConfig(Shape):
+    inert = ("task_budget",)  # advice to Anthropic's own models, which bounds nothing
+
+    effort: Annotated[str, Field(max_length=limits.ID_LENGTH)] | None = None
+    format: _Format | None = None
+
+
+_TOOL_CHOICE: Nested[_ToolChoice] = Nested(_ToolChoice)
+_THINKING: Nested[_Thinking] = Nested(_Thinking)
+_FORMAT: Nested[_Format] = Nested(_Format)
+_OUTPUT_CONFIG: Nested[_OutputConfig] = Nested(_OutputConfig)
+
+
+def _read_job(fields: Fields, thinking: _Thinking | None, streams: bool) -> GenerateJob:
     fields.drop(_CHANGE_NOTHING)
     fields.refuse(_UNSUPPORTED)
-    messages = fields.take("messages", read_messages)
-    if not messages:
-        raise RequestError("messages is missing or empty", param="messages")
-    chat = Conversation([*fields.take("system", read_system, ()), *messages])
-    chat.tools, chat.template_kwargs = fields.take("tools", _TOOLS), read_template_variables(fields)
-    if messages[-1].role == "assistant" and messages[-1].text:  # the reply goes on from its text
-        chat.add_generation_prompt, chat.continue_final_message = False, True
-    if choice := fields.take("tool_choice", mapping):
-        mode = _MODES[_MODE("tool_choice.type", choice.get("type"))]
-        tools.choose_tool(chat, mode, choice.get("name"))
-        key = "disable_parallel_tool_use"
-        chat.parallel_tool_calls = not boolean(f"tool_choice.{key}", choice.get(key) or False)
+    messages, variables = read_messages(fields), read_template_variables(fields)
     if thinking:
-        is_on = _THINKING("thinking.type", thinking.get("type")) != "disabled"
-        chat.template_kwargs.setdefault("enable_thinking", is_on)
-    return chat
+        variables.setdefault("enable_thinking", thinking.type != "disabled")
+    config = _OUTPUT_CONFIG.take(fields, "output_config") or _OutputConfig()
+    choice = _TOOL_CHOICE.take(fields, "tool_choice") or _ToolChoice(type="auto")
+    last = messages[-1]
+    continues = last.role == Role.ASSISTANT and bool(last.text) and not last.calls
+    chat = Conversation(
+        messages,
+        streams=streams,
+        tools=read_tools(fields),
+        parallel_tool_calls=not choice.disable_parallel_tool_use,
+        add_generation_prompt=not continues,
+        continue_final_message=continues,
+        add_special_tokens=fields.take("add_special_tokens", boolean, False),
+        reasoning_effort=config.effort,
+        reasoning_budget=thinking.budget_tokens if thinking else None,
+        template_kwargs=variables,
+    )
+    job = GenerateJob([with_tool_choice(chat, _MODES[choice.type], choice.name)])
+    job.spellings.update(_SPELLINGS)
+    older = _FORMAT.take(fields, "output_format")
+    if config.format and older and config.format != older:
+        message = "output_config.format and output_format both constrain the output; send one"
+        raise RequestError(message, param="output_format")
+    if given := config.format or older:
+        source = "output_config.format" if config.format else "output_format"
+        job.constraint = Constraint("json", given.json_schema, source)
+    return job
+
+
+def _is_marked(body: Json, headers: dict[str, str]) -> bool:
+    is_marked = "anthropic_version" in body or "anthropic-version" in headers
+    return is_marked and body.get("messages") is not None
 
 
 class AnthropicDialect(Dialect):
     routes = ("/v1/messages",)
 
     def claims(self, body: Json, headers: dict[str, str]) -> bool:
-        is_marked = "anthropic_version" in body or "anthropic-version" in headers
-        return is_marked and body.get("messages") is not None
+        return _is_marked(body, headers)
 
     def error(self, error: RequestError) -> Json:
         return anthropic_error(error)
 
     def parse(self, request: WireRequest) -> Parsed:
         fields, framing = request.fields, self.choose_framing(request, "sse")
-        thinking = fields.take("thinking", mapping, {})
-        chat = _read_conversation(fields, thinking)
-        chat.streams, chat.streams_calls = framing.streams, True
-        constraint = _read_output_config(fields, chat)
-        job = GenerateJob([chat], constraint=constraint, spellings=dict(_SPELLINGS))
-        shows_thinking = thinking.get("display") != "omitted"
+        thinking = _THINKING.take(fields, "thinking")
+        job = _read_job(fields, thinking, framing.streams)
+        shows_thinking = not thinking or thinking.display != "omitted"
         return job, AnthropicRenderer(framing, request.body_id, request.model, shows_thinking)
 
 
@@ -97,10 +129,11 @@ class CountTokensDialect(AnthropicDialect):
     routes = ("/v1/messages/count_tokens",)
 
     def claims(self, body: Json, headers: dict[str, str]) -> bool:
-        return False
+        """The SDK must send max_tokens to create a message, and cannot send it to count."""
+        is_from_sdk = "anthropic-version" in headers and "anthropic_version" not in body
+        return is_from_sdk and _is_marked(body, headers) and "max_tokens" not in Fields(body)
 
     def parse(self, request: WireRequest) -> Parsed:
-        chat = _read_conversation(request.fields, request.fields.take("thinking", mapping, {}))
-        _read_output_config(request.fields, chat)
+        job = _read_job(request.fields, _THINKING.take(request.fields, "thinking"), False)
         renderer = TokensRenderer(lambda output: {"input_tokens": output.prompt.length})
-        return TokenizeJob([chat], spellings=dict(_SPELLINGS)), renderer
+        return TokenizeJob(job.prompts, spellings=job.spellings), renderer

@@ -1,102 +1,251 @@
-"""Reads Anthropic's system prompt and messages."""
+"""Reads Anthropic's system prompt, messages and tools."""
 
+import itertools
 import json
-from typing import Any
+import re
+from dataclasses import replace
+from typing import Annotated, Literal
 
-from slotwise.common import limits
-from slotwise.common.checks import list_of, mapping, string, wrong
+from pydantic import Field
+
 from slotwise.common.errors import RequestError, show
 from slotwise.common.types import Json
-from slotwise.dialects.tools import replayed_call, replayed_reasoning
-from slotwise.protocol.jobs import MediaPart, Message, Part, TextPart
+from slotwise.dialects.fields import Fields
+from slotwise.dialects.shapes import ByType, Nested, Shape
+from slotwise.dialects.tools import FEW, MANY, Function
+from slotwise.protocol.chat import Call, MediaKind, MediaPart, Message, Part, Role, TextPart, Tool
 
-_OBJECTS = list_of(mapping, limits.MESSAGES)
-# Claude Code puts a header in a system block. It changes with each request, and vLLM drops it too.
-_BILLING_HEADER = "x-anthropic-billing-header"
-
-
-def _blocks(where: str, content: Any) -> list[tuple[str, Json]]:
-    """List the blocks, each with what errors call it."""
-    if isinstance(content, str):
-        return [(where, {"type": "text", "text": content})]
-    if not isinstance(content, list):
-        raise wrong(where, "a string or a list of blocks", content)
-    return [(f"{where}[{index}]", block) for index, block in enumerate(_OBJECTS(where, content))]
-
-
-def _text(where: str, block: Json, key: str) -> str:
-    return str(string(f"{where}.{key}", block.get(key)))
+# Claude Code begins a system block with this line. It changes with each request, so it would
+# defeat the prefix cache.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+# The types of the tools that Anthropic's own servers run. The model is not told of them.
+_HOSTED = (
+    "web_search",
+    "web_fetch",
+    "code_execution",
+    "tool_search_tool",
+    "advisor",
+    "mcp_toolset",
+)
 
 
-def _part(where: str, block: Json) -> Part:
-    kind = block.get("type")
-    if kind == "text":
-        return TextPart(_text(where, block, "text"))
-    if kind not in ("image", "document"):
-        raise RequestError(
-            f"{where} has the type {show(kind)}, which is refused: a block may be text, image, "
-            "document, thinking, tool_use or tool_result",
-            param="messages",
-        )
-    inner = f"{where}.source"
-    source = mapping(inner, block.get("source"))
-    form = (kind, source.get("type"))
-    if form == ("image", "url"):
-        return MediaPart("image", _text(inner, source, "url"), where)
-    if form == ("image", "base64"):
-        media_type = _text(inner, source, "media_type")[:64]
-        return MediaPart("image", f"data:{media_type};base64,{_text(inner, source, 'data')}", where)
-    if form == ("document", "text"):
-        headings = [_text(where, block, key) for key in ("title", "context") if block.get(key)]
-        return TextPart("\n".join([*headings, _text(inner, source, "data")]))
-    raise RequestError(
-        f"{inner} has the type {show(source.get('type'))}, which is refused: "
-        "an image may be base64 or url, and a document text",
-        param="messages",
-    )
+class _Text(Shape):
+    types = ("text",)
+    inert = ("citations", "parsed_output")
+
+    text: str
+
+    def part(self, where: str) -> Part:
+        return TextPart(self.text)
+
+
+class _UrlSource(Shape):
+    types = ("url",)
+
+    url: str
+
+
+class _Base64Source(Shape):
+    types = ("base64",)
+
+    media_type: str
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type[:64]};base64,{self.data}"
+
+
+class _Image(Shape):
+    types = ("image",)
+
+    source: Annotated[_UrlSource | _Base64Source, ByType()]
+
+    def part(self, where: str) -> Part:
+        return MediaPart(MediaKind.IMAGE, self.source.url, where)
+
+
+class _TextSource(Shape):
+    types = ("text",)
+    inert = ("media_type",)
+
+    data: str
+
+
+class _Citations(Shape):
+    enabled: Literal[False] | None = None
+
+
+class _Document(Shape):
+    types = ("document",)
+
+    source: Annotated[_TextSource, ByType()]
+    title: str | None = None
+    context: str | None = None
+    citations: _Citations | None = None
+
+    def part(self, where: str) -> Part:
+        return TextPart("\n".join([*filter(None, (self.title, self.context)), self.source.data]))
+
+
+class _ToolReference(Shape):
+    """What a tool search found. Every tool is in the prompt already, so its name is enough."""
+
+    types = ("tool_reference",)
+
+    tool_name: str
+
+    def part(self, where: str) -> Part:
+        return TextPart(f"The tool {self.tool_name} is available.")
+
+
+_InResult = Annotated[_Text | _Image | _Document | _ToolReference, ByType()]
+
+
+class _ToolResult(Shape):
+    types = ("tool_result",)
+    inert = ("toolset_name",)
+
+    tool_use_id: str
+    content: Annotated[str | list[_InResult], ByType()] | None = None
+    is_error: bool | None = None
+
+    def message(self, where: str) -> Message:
+        parts: list[Part] = [TextPart("The tool failed:")] if self.is_error else []
+        if isinstance(self.content, list):
+            parts += [each.part(f"{where}.content[{at}]") for at, each in enumerate(self.content)]
+        elif self.content:
+            parts.append(TextPart(self.content))
+        return Message(Role.TOOL, _simplest(parts), call_id=self.tool_use_id)
+
+
+class _ToolUse(Shape):
+    types = ("tool_use",)
+    inert = ("caller", "toolset_name")
+
+    id: str
+    name: str
+    input: Json
+
+
+class _Thinking(Shape):
+    types = ("thinking", "redacted_thinking")
+    inert = ("signature", "data")  # only Anthropic can read these
+
+    thinking: str = ""
+
+
+_Block = Annotated[_Text | _Image | _Document | _Thinking | _ToolUse | _ToolResult, ByType()]
+
+
+class _Turn(Shape):
+    inert = ("id", "model", "stop_reason", "stop_sequence", "usage")  # of a reply that is sent back
+
+    role: str
+    content: Annotated[str | Annotated[list[_Block], MANY], ByType()]
 
 
 def _simplest(parts: list[Part]) -> str | list[Part]:
     return parts[0].text if len(parts) == 1 and isinstance(parts[0], TextPart) else parts
 
 
-def _result(where: str, block: Json) -> Message:
-    parts = [_part(*each) for each in _blocks(f"{where}.content", block.get("content") or [])]
-    if block.get("is_error"):
-        parts.insert(0, TextPart("The tool failed:"))
-    return Message("tool", _simplest(parts), {"tool_call_id": _text(where, block, "tool_use_id")})
+def _misplaced(where: str, block: Shape, role: str) -> RequestError:
+    message = f"{where} has the type {show(block.type)}, which the role {show(role)} cannot have"
+    return RequestError(message, param="messages")
 
 
-def _turn(where: str, given: Json) -> list[Message]:
+def _assistant_messages(blocks: list[tuple[str, _Block]]) -> list[Message]:
+    """A template prints reasoning, then text, then calls, so any other order needs more messages."""
+    messages = [Message(Role.ASSISTANT, [])]
+    for where, block in blocks:
+        last = messages[-1]
+        if isinstance(block, _ToolResult):
+            raise _misplaced(where, block, Role.ASSISTANT)
+        if isinstance(block, _ToolUse):
+            call = Call(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
+            messages[-1] = replace(last, calls=(*last.calls, call))
+        elif isinstance(block, _Thinking):
+            reasoning = "\n".join(filter(None, (last.reasoning, block.thinking)))
+            messages[-1] = replace(last, reasoning=reasoning)
+        elif last.calls:
+            if not isinstance(block, _Text) or block.text.strip():
+                messages.append(Message(Role.ASSISTANT, [block.part(where)]))
+        elif isinstance(block, _Text) and last.parts and isinstance(last.parts[-1], TextPart):
+            last.parts[-1] = TextPart(last.parts[-1].text + block.text)  # it was one text
+        else:
+            last.parts.append(block.part(where))
+    return [replace(message, content=_simplest(message.parts)) for message in messages]
+
+
+def _other_messages(role: str, blocks: list[tuple[str, _Block]]) -> list[Message]:
     """A user's turn gives one message for each tool result, and then one for the rest."""
-    role = _text(where, given, "role")
-    results, parts, thoughts, calls = [], [], [], []
-    for inner, block in _blocks(f"{where}.content", given.get("content")):
-        form = (role, block.get("type"))
-        if form == ("user", "tool_result"):
-            results.append(_result(inner, block))
-        elif form == ("assistant", "tool_use"):
-            arguments = mapping(f"{inner}.input", block.get("input"))
-            call_id, name = _text(inner, block, "id"), _text(inner, block, "name")
-            calls.append(replayed_call(call_id, name, json.dumps(arguments, ensure_ascii=False)))
-        elif form == ("assistant", "thinking"):
-            thoughts.append(_text(inner, block, "thinking"))
-        elif form != ("assistant", "redacted_thinking"):  # only Anthropic can read that
-            parts.append(_part(inner, block))
-    extra = replayed_reasoning("\n".join(thoughts))
-    if calls:
-        extra["tool_calls"] = calls
+    results, parts = [], []
+    for where, block in blocks:
+        if isinstance(block, _ToolResult) and role == Role.USER:
+            results.append(block.message(where))
+        elif isinstance(block, _Text | _Image | _Document):
+            parts.append(block.part(where))
+        else:
+            raise _misplaced(where, block, role)
     if results and not parts:
         return results
-    return [*results, Message(role, _simplest(parts), extra)]
+    return [*results, Message(role, _simplest(parts))]
 
 
-def read_messages(name: str, value: Any) -> list[Message]:
-    turns = enumerate(_OBJECTS(name, value))
-    return [message for index, turn in turns for message in _turn(f"{name}[{index}]", turn)]
+_TURNS: Nested[list[_Turn]] = Nested(Annotated[list[_Turn], MANY])
+_SYSTEM: Nested[str | list[_Text]] = Nested(
+    Annotated[str | list[Annotated[_Text, ByType()]], ByType()]
+)
 
 
-def read_system(name: str, value: Any) -> list[Message]:
-    texts = [_text(where, block, "text") for where, block in _blocks(name, value)]
-    kept = "\n".join(text for text in texts if not text.startswith(_BILLING_HEADER))
-    return [Message("system", kept)] if kept else []
+def read_messages(fields: Fields) -> list[Message]:
+    """Neighbouring turns of one role are one turn, as Anthropic defines."""
+    turns = _TURNS.take(fields, "messages")
+    if not turns:
+        raise RequestError("messages is missing or empty", param="messages")
+    messages = _read_system(fields)
+    for role, neighbours in itertools.groupby(enumerate(turns), lambda each: each[1].role):
+        blocks: list[tuple[str, _Block]] = []
+        for index, turn in neighbours:
+            where = f"messages[{index}].content"
+            if isinstance(turn.content, str):
+                blocks.append((where, _Text(text=turn.content)))
+            else:
+                blocks += [(f"{where}[{at}]", block) for at, block in enumerate(turn.content)]
+        if role == Role.ASSISTANT:
+            messages += _assistant_messages(blocks)
+        else:
+            messages += _other_messages(role, blocks)
+    return messages
+
+
+def _read_system(fields: Fields) -> list[Message]:
+    system = _SYSTEM.take(fields, "system", may_be_text=True) or ""
+    texts = [system] if isinstance(system, str) else [block.text for block in system]
+    kept = "\n".join(filter(None, (_BILLING_HEADER.sub("", text) for text in texts)))
+    return [Message(Role.SYSTEM, kept)] if kept else []
+
+
+class _Tool(Function):
+    types = ("custom", None)
+
+    parameters: Json | None = Field(None, alias="input_schema")
+    input_examples: list[Json] | None = None
+
+    def tool(self) -> Tool:
+        lines = [self.description] if self.description else []
+        for example in self.input_examples or ():
+            lines.append(f"Example: {json.dumps(example, ensure_ascii=False)}")
+        return replace(super().tool(), description="\n".join(lines) or self.description)
+
+
+_TOOL: Nested[_Tool] = Nested(Annotated[_Tool, ByType()])
+_OBJECTS: Nested[list[Json]] = Nested(Annotated[list[Json], FEW])
+
+
+def read_tools(fields: Fields) -> list[Tool]:
+    return [
+        _TOOL.check(f"tools[{index}]", tool, fields.lenient).tool()
+        for index, tool in enumerate(_OBJECTS.take(fields, "tools") or ())
+        if not str(tool.get("type")).startswith(_HOSTED)
+    ]

@@ -6,8 +6,8 @@ from slotwise.common.context import current_request
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.blocks import Block, BlockRenderer
-from slotwise.dialects.framing import Framing
 from slotwise.protocol.events import FinishReason, Output
+from slotwise.wire.framing import Framing
 
 _ERROR_TYPES = {
     401: "authentication_error",

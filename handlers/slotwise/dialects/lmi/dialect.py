@@ -1,11 +1,12 @@
 """Reads LMI's and TGI's requests: `inputs` and `parameters`."""
 
+import dataclasses
+
 from slotwise.common.checks import boolean, flag_or, integer, one_of
 from slotwise.common.errors import ErrorKind, RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.base import Dialect, WireRequest
 from slotwise.dialects.errors import flat_error
-from slotwise.dialects.framing import Framing
 from slotwise.dialects.lmi import styles
 from slotwise.dialects.lmi.reply import LmiRenderer, Wanted
 from slotwise.dialects.lmi.styles import Style
@@ -14,6 +15,7 @@ from slotwise.protocol.dialect import Parsed
 from slotwise.protocol.engine import EngineInfo
 from slotwise.protocol.jobs import Defaults, GenerateJob
 from slotwise.settings.model import OUTPUT_FORMATS, Settings
+from slotwise.wire.framing import Framing
 
 # transformers' own arguments, which callers of dynamic batches send. Neither changes the text.
 _HARMLESS = ("pad_token_id", "use_cache")
@@ -35,6 +37,8 @@ class LmiDialect(Dialect):
 
     def parse(self, request: WireRequest) -> Parsed:
         style, forced = self._style, self.configured_format(for_chats=False)
+        if request.raw.is_from_tgi_client:
+            style = dataclasses.replace(style, samples=None, use_generation_config=False)
         framing = self.choose_framing(request, style.stream_kind, forced, style.ending)
         return self._parse(request, style, framing)
 

@@ -8,11 +8,10 @@ import orjson
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.errors import flat_error
-from slotwise.dialects.framing import Framing, compact, finite, spaced
 from slotwise.dialects.lmi.styles import Style
 from slotwise.dialects.prompts import best_first
-from slotwise.protocol.engine import TopLogprobs
-from slotwise.protocol.events import Events, FinishReason, Output, Token
+from slotwise.protocol.events import Events, FinishReason, Output, Token, TopLogprobs
+from slotwise.wire.framing import Framing, compact, finite, spaced
 
 _REASONS = {
     FinishReason.LENGTH: "length",

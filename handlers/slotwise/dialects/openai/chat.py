@@ -7,10 +7,10 @@ from slotwise.common.checks import boolean, integer
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.base import WireRequest
-from slotwise.dialects.framing import compact, finite
 from slotwise.dialects.openai.messages import read_conversation
 from slotwise.dialects.openai.shared import OpenAiDialect, OpenAiRenderer, ReplyOptions, position_of
 from slotwise.dialects.prompts import COUNT
+from slotwise.protocol.chat import Message, TextPart
 from slotwise.protocol.dialect import Parsed
 from slotwise.protocol.events import (
     Events,
@@ -22,7 +22,8 @@ from slotwise.protocol.events import (
     ToolCall,
     ToolCallStart,
 )
-from slotwise.protocol.jobs import GenerateJob, Message, TextPart
+from slotwise.protocol.jobs import GenerateJob
+from slotwise.wire.framing import compact, finite
 
 # While a tool call is held back, an empty delta this often keeps read timeouts from firing.
 _KEEP_ALIVE_TOKENS = 16
@@ -160,9 +161,7 @@ class ChatDialect(OpenAiDialect):
     def parse(self, request: WireRequest) -> Parsed:
         fields = request.fields
         options = self.read_reply_options(request, self.configured_format(for_chats=True))
-        chat = read_conversation(fields)
-        chat.streams = options.framing.streams
-        chat.streams_calls = self.settings.stream_tool_calls and chat.may_call
+        chat = read_conversation(fields, options.framing.streams)
         fields.refuse(_UNSUPPORTED)
         if "web_search_options" in fields:  # an empty object turns it on
             message = "web_search_options is refused: hosted tools are not supported"
@@ -188,5 +187,5 @@ class ChatDialect(OpenAiDialect):
                 "logprobs": "top_logprobs",
             },
         )
-        names_its_tool = chat.tool_choice == "named"
+        names_its_tool = chat.named_tool is not None
         return job, ChatRenderer(options, logprobs, echoed, reasoning_key, names_its_tool)

@@ -8,13 +8,20 @@ from slotwise.common.checks import boolean, flag_or, integer, string
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.base import WireRequest
-from slotwise.dialects.framing import compact, finite
 from slotwise.dialects.openai.shared import OpenAiDialect, OpenAiRenderer, ReplyOptions, position_of
 from slotwise.dialects.prompts import best_first, read_counts, read_prompts
 from slotwise.protocol.dialect import Parsed
-from slotwise.protocol.engine import TopLogprobs
-from slotwise.protocol.events import NO_TOKEN, Events, Finished, FinishReason, Output, Token
+from slotwise.protocol.events import (
+    NO_TOKEN,
+    Events,
+    Finished,
+    FinishReason,
+    Output,
+    Token,
+    TopLogprobs,
+)
 from slotwise.protocol.jobs import Defaults, GenerateJob
+from slotwise.wire.framing import compact, finite
 
 
 class _Scored(NamedTuple):

@@ -1,203 +1,177 @@
 """Reads a chat's messages and tools."""
 
-from typing import Annotated, Any, ClassVar
+import json
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import (
-    AliasChoices,
-    AliasPath,
-    BaseModel,
-    ConfigDict,
-    Discriminator,
-    Field,
-    StrictStr,
-    Tag,
-    ValidationError,
-)
+from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field
 
-from slotwise.common import limits
-from slotwise.common.checks import anything, boolean, mapping, short_string, wrong
-from slotwise.common.errors import RequestError, show
+from slotwise.common.checks import anything, boolean, mapping, short_string
+from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
-from slotwise.dialects import tools
 from slotwise.dialects.fields import Fields
-from slotwise.protocol.jobs import Conversation, MediaKind, MediaPart, Message, Part, TextPart
+from slotwise.dialects.shapes import ByType, Nested, Shape, is_empty
+from slotwise.dialects.tools import FEW, MANY, Function, with_openai_choice
+from slotwise.protocol.chat import (
+    Call,
+    Conversation,
+    MediaKind,
+    MediaPart,
+    Message,
+    Part,
+    Role,
+    TextPart,
+)
 
 # Arguments of the call that applies a template, which a variable of the same name would replace.
 _NOT_VARIABLES = {"chat_template", "tokenize", "messages", "conversation", "tools", "return_dict"}
-_CONTENT = "a string or a list of parts"
+# What SDKs and gateways add to a reply's message. Clients send it back with the history.
+_INERT_IN_MESSAGES = frozenset(
+    """annotations cache_control id index parsed prompt_cache_breakpoint provider_specific_fields
+    reasoning_details status thinking_blocks type""".split()
+)
 
 
-class _TextPart(BaseModel):
-    text: StrictStr
+class _Text(Shape):
+    types = ("text", "input_text", "output_text", "refusal")
+    inert = ("annotations", "citations", "logprobs", "id", "index")
+
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-class _RefusalPart(BaseModel):
-    text: StrictStr = Field(alias="refusal")
+class _Thinking(Shape):
+    types = ("thinking",)
+    inert = ("signature", "closed")
+
+    thinking: str
 
 
-class _ThinkingPart(BaseModel):
-    thinking: StrictStr
+class _Media(Shape):
+    # vLLM's `uuid` would stand in for the picture's hash, so another caller could be given it.
+    inert = ("uuid", "detail", "image_url", "audio_url", "video_url", "input_audio")
+    kind: ClassVar[MediaKind]
 
 
-def _address(name: str) -> Any:
+def _url_in(name: str) -> Any:
     return Field(validation_alias=AliasChoices(AliasPath(name, "url"), name))
 
 
-# A part's other keys are dropped. One of them, vLLM's uuid, would stand in for the picture's hash.
-class _ImagePart(BaseModel):
-    kind: ClassVar[MediaKind] = "image"
-    url: StrictStr = _address("image_url")
+class _Image(_Media):
+    types = ("image_url", "input_image")
+    kind = MediaKind.IMAGE
+
+    url: str = _url_in("image_url")
 
 
-class _AudioPart(BaseModel):
-    kind: ClassVar[MediaKind] = "audio"
-    url: StrictStr = _address("audio_url")
+class _Audio(_Media):
+    types = ("audio_url",)
+    kind = MediaKind.AUDIO
+
+    url: str = _url_in("audio_url")
 
 
-class _VideoPart(BaseModel):
-    kind: ClassVar[MediaKind] = "video"
-    url: StrictStr = _address("video_url")
+class _Video(_Media):
+    types = ("video_url",)
+    kind = MediaKind.VIDEO
+
+    url: str = _url_in("video_url")
 
 
-class _InlineAudioPart(BaseModel):
-    kind: ClassVar[MediaKind] = "audio"
-    data: StrictStr = Field(validation_alias=AliasPath("input_audio", "data"))
-    format: StrictStr = Field(validation_alias=AliasPath("input_audio", "format"))
+class _InlineAudio(_Media):
+    types = ("input_audio",)
+    kind = MediaKind.AUDIO
+
+    data: str = Field(validation_alias=AliasPath("input_audio", "data"))
+    format: str = Field(validation_alias=AliasPath("input_audio", "format"))
 
     @property
     def url(self) -> str:
         return f"data:audio/{self.format[:16]};base64,{self.data}"
 
 
-_PART_TAGS = {
-    **dict.fromkeys(("text", "input_text", "output_text"), "<text>"),
-    **dict.fromkeys(("image_url", "input_image"), "<image>"),
-    "refusal": "<refusal>",
-    "thinking": "<thinking>",
-    "audio_url": "<audio>",
-    "input_audio": "<inline audio>",
-    "video_url": "<video>",
-}
+_Part = Annotated[str | _Text | _Thinking | _Image | _Audio | _Video | _InlineAudio, ByType()]
 
 
-def _kind_of_part(part: Any) -> str | None:
-    if isinstance(part, str):
-        return "<string>"
-    kind = part.get("type") if isinstance(part, dict) else None
-    return _PART_TAGS.get(kind) if isinstance(kind, str) else None
+class _Invocation(Shape):
+    inert = ("parsed_arguments",)
+
+    name: str
+    arguments: Any = None
 
 
-def _kind_of_content(content: Any) -> str | None:
-    if isinstance(content, str):
-        return "<string>"
-    return "<parts>" if isinstance(content, list) else None
+class _Call(Shape):
+    inert = ("index", "provider_specific_fields", "extra_content")
 
+    type: Literal["function"] | None = None
+    id: str | None = None
+    function: _Invocation
 
-# Tags are in angle brackets, so that they can be left out of an error's location.
-_Part = Annotated[
-    Annotated[str, Tag("<string>")]
-    | Annotated[_TextPart, Tag("<text>")]
-    | Annotated[_RefusalPart, Tag("<refusal>")]
-    | Annotated[_ThinkingPart, Tag("<thinking>")]
-    | Annotated[_ImagePart, Tag("<image>")]
-    | Annotated[_AudioPart, Tag("<audio>")]
-    | Annotated[_InlineAudioPart, Tag("<inline audio>")]
-    | Annotated[_VideoPart, Tag("<video>")],
-    Discriminator(_kind_of_part, custom_error_type="part", custom_error_message=""),
-]
-_Content = Annotated[
-    Annotated[str, Tag("<string>")] | Annotated[list[_Part], Tag("<parts>")],
-    Discriminator(_kind_of_content, custom_error_type="content", custom_error_message=""),
-]
+    def call(self) -> Call:
+        arguments = self.function.arguments
+        if not isinstance(arguments, str):  # transformers' own format has an object here
+            arguments = "" if arguments is None else json.dumps(arguments, ensure_ascii=False)
+        return Call(self.id, self.function.name, arguments)
 
 
 class _Message(BaseModel):
     model_config = ConfigDict(extra="allow")  # a chat template may print any key
 
-    role: StrictStr
-    content: _Content | None = None
+    role: str
+    content: Annotated[str | list[_Part], ByType()] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Annotated[list[_Call], FEW] | None = None
+    tool_call_id: str | None = None
 
-
-def _explain(where: str, error: ValidationError) -> RequestError:
-    first = error.errors(include_url=False)[0]
-    for step in first["loc"]:
-        if isinstance(step, int):
-            where += f"[{step}]"
-        elif not step.startswith("<"):
-            where += f".{step}"
-    value = None if first["type"] == "missing" else first["input"]
-    if first["type"] == "model_type":
-        return RequestError(f"{where} must be an object with role and content", param="messages")
-    if first["type"] == "content":
-        return wrong(where, _CONTENT, value)
-    if first["type"] != "part":
-        return wrong(where, "a string", value)
-    if not isinstance(value, dict):
-        return wrong(where, "an object", value)
-    return RequestError(
-        f"{where} has the type {show(value.get('type'))}, which is refused: "
-        "a part may be text, image_url, audio_url, input_audio or video_url",
-        param="messages",
-    )
-
-
-def _message(where: str, value: Any) -> Message:
-    try:
-        read = _Message.model_validate(value)
-    except ValidationError as error:
-        raise _explain(where, error) from None
-    if read.content is None and read.role != "assistant":
-        raise wrong(f"{where}.content", _CONTENT, None)
-    extra = {key: item for key, item in (read.model_extra or {}).items() if item is not None}
-    if calls := tools.OBJECTS(f"{where}.tool_calls", extra.pop("tool_calls", [])):
-        extra["tool_calls"] = list(map(_in_vllms_order, calls))
-    if isinstance(reasoning := extra.get("reasoning", extra.get("reasoning_content")), str):
-        extra.update(tools.replayed_reasoning(reasoning))
-    if not isinstance(read.content, list):
-        # OpenAI puts a refusal beside the content, where no template looks.
-        refusal = extra.get("refusal") if isinstance(extra.get("refusal"), str) else None
-        return Message(read.role, read.content or refusal or read.content, extra)
-    parts, thoughts = [], []
-    for index, part in enumerate(read.content):
-        if isinstance(part, _ThinkingPart) and read.role == "assistant":
-            thoughts.append(part.thinking)
+    def message(self, index: int) -> Message:
+        thoughts = list(dict.fromkeys(filter(None, (self.reasoning, self.reasoning_content))))
+        content: str | list[Part] | None
+        if isinstance(self.content, list):
+            content = []
+            for position, part in enumerate(self.content):
+                if isinstance(part, _Thinking) and self.role == Role.ASSISTANT:
+                    thoughts.append(part.thinking)
+                else:
+                    content.append(_part(f"messages[{index}].content[{position}]", part))
+            if self.refusal:
+                content.append(TextPart(self.refusal))
+        elif self.refusal:  # OpenAI puts it beside the content, where no template looks
+            content = "\n".join(filter(None, (self.content, self.refusal)))
+        elif self.content is None and self.role != Role.ASSISTANT:
+            where = f"messages[{index}].content"
+            raise RequestError(f"{where} is missing", param=where)
         else:
-            parts.append(_part(f"{where}.content[{index}]", part))
-    return Message(read.role, parts, {**extra, **tools.replayed_reasoning("\n".join(thoughts))})
+            content = self.content
+        extra = {
+            key: value
+            for key, value in (self.__pydantic_extra__ or {}).items()
+            if key not in _INERT_IN_MESSAGES and not is_empty(value)
+        }
+        calls = tuple(call.call() for call in self.tool_calls) if self.tool_calls else ()
+        reasoning = "\n".join(thoughts)
+        return Message(self.role, content, calls, self.tool_call_id, self.name, reasoning, extra)
 
 
-def _in_vllms_order(call: Json) -> Json:
-    """Some templates print a call as JSON, so the order of its keys is a part of the prompt."""
-    function = call.get("function")
-    if not isinstance(function, dict) or not {"id", "type"} <= call.keys():
-        return call
-    arguments: Any = function.get("arguments") or ""
-    replayed = tools.replayed_call(call["id"], function.get("name", ""), arguments)
-    return {**replayed, "type": call["type"]}
-
-
-def _part(where: str, part: Any) -> Part:
+def _part(where: str, part: _Part) -> Part:
     if isinstance(part, str):
         return TextPart(part)
-    if isinstance(part, _ThinkingPart):
+    if isinstance(part, _Thinking):
         return TextPart(part.thinking)
-    if isinstance(part, _TextPart | _RefusalPart):
+    if isinstance(part, _Text):
         return TextPart(part.text)
     return MediaPart(part.kind, part.url, where)
 
 
-def _messages(name: str, value: Any) -> list[Message]:
-    if not isinstance(value, list) or not 0 < len(value) <= limits.MESSAGES:
-        raise RequestError(f"{name} must be a list of 1 to {limits.MESSAGES} messages", param=name)
-    return [_message(f"{name}[{index}]", item) for index, item in enumerate(value)]
+class _Tool(Shape):
+    types = ("function", None)
+
+    function: Function
 
 
-def _tool(where: str, tool: Json) -> Json:
-    where = f"{where}.function"
-    return tools.function_tool(where, mapping(where, tool.get("function")))
-
-
-_TOOLS = tools.tools_reader("function", _tool)
+_MESSAGES: Nested[list[_Message]] = Nested(Annotated[list[_Message], MANY])
+_TOOLS: Nested[list[_Tool]] = Nested(Annotated[list[Annotated[_Tool, ByType()]], FEW])
+_DOCUMENTS: Nested[list[Json]] = Nested(Annotated[list[Json], FEW])
 
 
 def read_template_variables(fields: Fields) -> Json:
@@ -210,7 +184,7 @@ def read_template_variables(fields: Fields) -> Json:
     return variables
 
 
-def read_conversation(fields: Fields) -> Conversation:
+def _refuse_unsupported(fields: Fields) -> None:
     if "chat_template" in fields:
         raise RequestError(
             "chat_template is refused in a request; set option.chat_template", param="chat_template"
@@ -223,22 +197,29 @@ def read_conversation(fields: Fields) -> Conversation:
             raise RequestError(f"{name} is refused in a request; set option.{name}", param=name)
     if fields.take("modalities", anything, ["text"]) != ["text"] or "audio" in fields:
         raise RequestError("modalities and audio are refused: replies are text", param="modalities")
-    variables = read_template_variables(fields)
+
+
+def read_conversation(fields: Fields, streams: bool = False) -> Conversation:
+    _refuse_unsupported(fields)
+    messages = _MESSAGES.take(fields, "messages", may_be_text=True)
+    if not messages:
+        raise RequestError("messages is missing or empty", param="messages")
     continues = fields.take("continue_final_message", boolean, False)
     chat = Conversation(
-        messages=fields.take("messages", _messages),
-        tools=fields.take("tools", _TOOLS),
+        messages=[message.message(index) for index, message in enumerate(messages)],
+        streams=streams,
+        tools=[tool.function.tool() for tool in _TOOLS.take(fields, "tools") or ()],
         parallel_tool_calls=fields.take("parallel_tool_calls", boolean, True),
         add_generation_prompt=fields.take("add_generation_prompt", boolean, not continues),
         continue_final_message=continues,
         add_special_tokens=fields.take("add_special_tokens", boolean, False),
         reasoning_effort=fields.take("reasoning_effort", short_string),
-        documents=fields.take("documents", tools.OBJECTS),
-        template_kwargs=variables,
+        documents=_DOCUMENTS.take(fields, "documents") or (),
+        template_kwargs=read_template_variables(fields),
     )
-    if chat.messages is None:
-        raise RequestError("messages is missing", param="messages")
     if continues and chat.add_generation_prompt:
         raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
-    tools.read_openai_choice(chat, fields.take("tool_choice", anything, "auto"))
-    return chat
+    if continues and chat.messages[-1].calls:
+        message = "continue_final_message would drop the final message's tool_calls"
+        raise RequestError(message, param="continue_final_message")
+    return with_openai_choice(chat, fields)[0]

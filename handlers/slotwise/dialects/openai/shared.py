@@ -12,9 +12,8 @@ from slotwise.common.types import Json
 from slotwise.dialects.base import Dialect, WireRequest
 from slotwise.dialects.errors import openai_error
 from slotwise.dialects.fields import Fields
-from slotwise.dialects.framing import Framing, compact, finite
-from slotwise.protocol.engine import RankedLogprobs
-from slotwise.protocol.events import NO_TOKEN, FinishReason, Output, Token
+from slotwise.protocol.events import NO_TOKEN, FinishReason, Output, RankedLogprobs, Token
+from slotwise.wire.framing import Framing, compact, finite
 
 _REASONS = {
     FinishReason.LENGTH: "length",

@@ -15,9 +15,9 @@ from slotwise.common.types import Json
 from slotwise.dialects.base import Dialect, WireRequest
 from slotwise.dialects.fields import Fields
 from slotwise.dialects.options import SIDE, TIMEOUT
-from slotwise.dialects.payloads import read_information
 from slotwise.protocol.events import Events, Output
 from slotwise.protocol.jobs import Pair, PoolJob, Text, Tokens
+from slotwise.wire.tensors import read_information
 
 _TRUNCATION = flag_or(integer(-1))
 Write = Callable[[list[np.ndarray], int], Any]  # takes the vectors in order, and the prompt tokens

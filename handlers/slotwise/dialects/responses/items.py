@@ -1,85 +1,149 @@
 """Reads the `input` of a Responses request as messages."""
 
-from typing import Any
+import json
+from dataclasses import replace
+from typing import Annotated, Literal
 
-from slotwise.common import limits
-from slotwise.common.checks import list_of, mapping, string, wrong
-from slotwise.common.errors import RequestError, show
-from slotwise.common.types import Json
-from slotwise.dialects.tools import replayed_call, replayed_reasoning
-from slotwise.protocol.jobs import MediaPart, Message, Part, TextPart
+from pydantic import AliasChoices, Field
 
-_ITEMS = list_of(mapping, limits.MESSAGES)
-_TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
-
-
-def _refuse(where: str, kind: Any, supported: str) -> RequestError:
-    message = f"{where} has the type {show(kind)}, which is refused: it may be {supported}"
-    return RequestError(message, param="input")
+from slotwise.common.errors import RequestError
+from slotwise.dialects.fields import Fields
+from slotwise.dialects.shapes import ByType, Nested, Shape
+from slotwise.dialects.tools import MANY, flat_name
+from slotwise.protocol.chat import Call, MediaKind, MediaPart, Message, Part, Role, TextPart
 
 
-def _part(where: str, part: Json) -> Part:
-    kind = string(f"{where}.type", part.get("type"))
-    if key := _TEXT_KEYS.get(kind):
-        return TextPart(string(f"{where}.{key}", part.get(key)))
-    if kind != "input_image":
-        raise _refuse(where, kind, "input_text, output_text, refusal or input_image")
-    if part.get("file_id"):
-        raise RequestError(f"{where}.file_id is refused: send image_url", param="input")
-    return MediaPart("image", string(f"{where}.image_url", part.get("image_url")), where)
+class _Text(Shape):
+    types = ("input_text", "output_text", "text", "refusal")
+    inert = ("annotations", "logprobs", "parsed")
+
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-def _content(where: str, value: Any) -> str | list[Part]:
-    if isinstance(value, str):
-        return value
-    if not isinstance(value, list):
-        raise wrong(where, "a string or a list of parts", value)
-    return [_part(f"{where}[{at}]", part) for at, part in enumerate(_ITEMS(where, value))]
+class _Image(Shape):
+    types = ("input_image",)
+    inert = ("detail",)
+
+    file_id: Literal[None] = None  # no files are stored
+    image_url: str
 
 
-def _reasoning(where: str, item: Json) -> str:
-    key = "content" if item.get("content") else "summary"
-    parts = _ITEMS(f"{where}.{key}", item.get(key) or [])
-    return "\n".join(string(f"{where}.{key}.text", part.get("text")) for part in parts)
+_Content = Annotated[str | list[Annotated[_Text | _Image, ByType()]], ByType()]
+
+
+def _content(where: str, content: _Content) -> str | list[Part]:
+    if isinstance(content, str):
+        return content
+    return [
+        TextPart(part.text)
+        if isinstance(part, _Text)
+        else MediaPart(MediaKind.IMAGE, part.image_url, f"{where}[{index}]")
+        for index, part in enumerate(content)
+    ]
+
+
+class _Item(Shape):
+    inert = (
+        *("id", "status", "phase", "caller", "created_by", "parsed_arguments"),
+        "encrypted_content",  # only OpenAI can read it
+        "internal_chat_message_metadata_passthrough",  # Codex's own ids
+    )
+
+
+class _Message(_Item):
+    types = ("message", None)
+
+    role: str
+    content: _Content
+
+
+class _FunctionCall(_Item):
+    types = ("function_call",)
+
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str
+
+
+class _CustomCall(_Item):
+    types = ("custom_tool_call",)
+
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+    @property
+    def arguments(self) -> str:
+        return json.dumps({"input": self.input}, ensure_ascii=False)
+
+
+class _Output(_Item):
+    types = ("function_call_output", "custom_tool_call_output")
+    inert = (*_Item.inert, "name", "namespace")  # its call has them
+
+    call_id: str
+    output: _Content
+
+
+class _Thought(Shape):
+    text: str
+
+
+class _Reasoning(_Item):
+    types = ("reasoning",)
+
+    content: list[_Thought] | None = None
+    summary: list[_Thought] | None = None
+
+
+_AnyItem = Annotated[_Message | _FunctionCall | _CustomCall | _Output | _Reasoning, ByType()]
+_INPUT: Nested[str | list[_AnyItem]] = Nested(
+    Annotated[str | Annotated[list[_AnyItem], MANY], ByType()]
+)
 
 
 def _assistant_turn(messages: list[Message]) -> Message:
-    """One turn of the model is several items here, and one message for a chat template."""
-    if not messages or messages[-1].role != "assistant":
-        messages.append(Message("assistant", None))
-    return messages[-1]
+    """Take the assistant's last message off the list, or begin one.
+
+    One turn of the model is several items here, and one message for a chat template.
+    """
+    if messages and messages[-1].role == Role.ASSISTANT:
+        return messages.pop()
+    return Message(Role.ASSISTANT, None)
 
 
-def _add_item(messages: list[Message], where: str, item: Json) -> None:
-    def text(key: str) -> str:
-        return str(string(f"{where}.{key}", item.get(key)))
-
-    kind = item.get("type") or "message"
-    if kind == "message":
-        role, content = text("role"), _content(f"{where}.content", item.get("content"))
-        if role == "assistant" and not _assistant_turn(messages).content:
-            messages[-1].content = content
+def _add_item(messages: list[Message], where: str, item: _AnyItem) -> None:
+    if isinstance(item, _Message):
+        content, last = _content(f"{where}.content", item.content), messages[-1:]
+        is_same_turn = item.role == Role.ASSISTANT and last and last[0].role == item.role
+        # A template prints a message's text before its calls.
+        if is_same_turn and not (last[0].content or last[0].calls):
+            messages[-1] = replace(last[0], content=content)
         else:
-            messages.append(Message(role, content))
-    elif kind == "function_call":
-        call = replayed_call(text("call_id"), text("name"), text("arguments"))
-        _assistant_turn(messages).extra.setdefault("tool_calls", []).append(call)
-    elif kind == "function_call_output":
-        content = _content(f"{where}.output", item.get("output"))
-        messages.append(Message("tool", content, {"tool_call_id": text("call_id")}))
-    elif kind == "reasoning":
-        if reasoning := _reasoning(where, item):
-            _assistant_turn(messages).extra.setdefault("thoughts", []).append(reasoning)
+            messages.append(Message(item.role, content))
+    elif isinstance(item, _Output):
+        content = _content(f"{where}.output", item.output)
+        messages.append(Message(Role.TOOL, content, call_id=item.call_id))
+    elif isinstance(item, _Reasoning):
+        if thoughts := [thought.text for thought in item.content or item.summary or ()]:
+            turn = _assistant_turn(messages)
+            reasoning = "\n".join(filter(None, (turn.reasoning, *thoughts)))
+            messages.append(replace(turn, reasoning=reasoning))
     else:
-        raise _refuse(where, kind, "message, function_call, function_call_output or reasoning")
+        call = Call(item.call_id, flat_name(item.namespace, item.name), item.arguments)
+        turn = _assistant_turn(messages)
+        messages.append(replace(turn, calls=(*turn.calls, call)))
 
 
-def read_input(name: str, value: Any) -> list[Message]:
-    if isinstance(value, str):
-        return [Message("user", value)]
+def read_input(fields: Fields) -> list[Message]:
+    items = _INPUT.take(fields, "input", may_be_text=True)
+    if isinstance(items, str):
+        return [Message(Role.USER, items)]
     messages: list[Message] = []
-    for index, item in enumerate(_ITEMS(name, value)):
-        _add_item(messages, f"{name}[{index}]", item)
-    for message in messages:
-        message.extra.update(replayed_reasoning("\n".join(message.extra.pop("thoughts", ()))))
+    for index, item in enumerate(items or ()):
+        _add_item(messages, f"input[{index}]", item)
+    if not messages:
+        raise RequestError("input is missing or empty", param="input")
     return messages

@@ -3,13 +3,16 @@
 import itertools
 import time
 
+import pydantic_core
+
 from slotwise.common.context import current_request
-from slotwise.common.errors import ErrorKind, RequestError
+from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.blocks import Block, BlockRenderer
 from slotwise.dialects.errors import openai_error
-from slotwise.dialects.framing import Framing, compact
+from slotwise.dialects.responses.tools import Offered
 from slotwise.protocol.events import FinishReason, Output
+from slotwise.wire.framing import Framing, compact
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENTS = {
@@ -17,14 +20,6 @@ _EVENTS = {
     "text": "response.output_text",
     "call": "response.function_call_arguments",
 }
-_CODES = {
-    ErrorKind.TOO_LONG: "context_length_exceeded",
-    ErrorKind.OVERLOADED: "rate_limit_exceeded",
-}
-
-
-def responses_error(error: RequestError) -> Json:
-    return {"error": {**openai_error(error)["error"], "code": _CODES.get(error.kind)}}
 
 
 def _is_cut_off(output: Output) -> bool:
@@ -41,15 +36,15 @@ def _part(block: Block) -> Json:
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
 
-def _item(block: Block, status: str) -> Json:
-    item = {"id": _item_id(block), "status": status}
-    if block.call:
-        call = {"call_id": block.call.id or f"call_{block.key}", "name": block.call.name}
-        return {"type": "function_call", **item, **call, "arguments": block.text}
-    content = [_part(block)] if block.parts else []
-    if block.kind == "reasoning":
-        return {"type": "reasoning", **item, "summary": [], "content": content}
-    return {"type": "message", **item, "role": "assistant", "content": content}
+def _free_text(arguments: str) -> str:
+    """Return the one argument that a custom tool was offered with, or else all that was written."""
+    try:
+        value = pydantic_core.from_json(arguments, allow_partial="trailing-strings")
+    except ValueError:
+        return arguments
+    if isinstance(value, dict) and list(value) == ["input"] and isinstance(value["input"], str):
+        return value["input"]
+    return arguments
 
 
 def _about(block: Block, kind: str, **more: object) -> Json:
@@ -62,8 +57,16 @@ def _about(block: Block, kind: str, **more: object) -> Json:
 
 
 class ResponsesRenderer(BlockRenderer):
-    def __init__(self, framing: Framing, body_id: str | None, model: str, echoed: Json) -> None:
+    def __init__(
+        self,
+        framing: Framing,
+        body_id: str | None,
+        model: str,
+        echoed: Json,
+        tools: dict[str, Offered],
+    ) -> None:
         super().__init__(framing)
+        self._tools = tools
         self._numbers = itertools.count()
         self._head = {
             "id": f"resp_{body_id or current_request().id}",
@@ -79,6 +82,24 @@ class ResponsesRenderer(BlockRenderer):
     def encode(self, event: Json) -> bytes:
         return compact({**event, "sequence_number": next(self._numbers)})
 
+    def _is_custom(self, block: Block) -> bool:
+        offered = self._tools.get(block.call.name) if block.call else None
+        return offered is not None and offered.is_custom
+
+    def _item(self, block: Block, status: str) -> Json:
+        item = {"id": _item_id(block), "status": status}
+        if not block.call:
+            content = [_part(block)] if block.parts else []
+            if block.kind == "reasoning":
+                return {"type": "reasoning", **item, "summary": [], "content": content}
+            return {"type": "message", **item, "role": "assistant", "content": content}
+        item.update(call_id=block.call.id or f"call_{block.key}", name=block.call.name)
+        if (offered := self._tools.get(block.call.name)) and offered.namespace:
+            item.update(name=offered.name, namespace=offered.namespace)
+        if self._is_custom(block):
+            return {"type": "custom_tool_call", **item, "input": _free_text(block.text)}
+        return {"type": "function_call", **item, "arguments": block.text}
+
     def _status(self, block: Block, output: Output) -> str:
         is_last = block is self.blocks[-1] and self.has_ended
         return "incomplete" if is_last and _is_cut_off(output) else "completed"
@@ -89,19 +110,26 @@ class ResponsesRenderer(BlockRenderer):
         return [{"type": kind, "response": response} for kind in kinds]
 
     def opened(self, block: Block) -> list[Json]:
-        item = _item(block, "in_progress")
+        item = self._item(block, "in_progress")
         news = [{"type": "response.output_item.added", "output_index": block.index, "item": item}]
         if not block.call:
             news.append(_about(block, "response.content_part.added", part=_part(block)))
         return news
 
     def grew(self, block: Block, text: str) -> list[Json]:
+        if self._is_custom(block):  # its text is known only once its JSON is whole
+            return []
         return [_about(block, f"{_EVENTS[block.kind]}.delta", delta=text)]
 
     def closed(self, block: Block, output: Output) -> list[Json]:
-        done, item = f"{_EVENTS[block.kind]}.done", _item(block, self._status(block, output))
-        if block.call:
-            news = [_about(block, done, name=block.call.name, arguments=block.text)]
+        done, item = f"{_EVENTS[block.kind]}.done", self._item(block, self._status(block, output))
+        if self._is_custom(block):
+            news = [
+                _about(block, "response.custom_tool_call_input.delta", delta=item["input"]),
+                _about(block, "response.custom_tool_call_input.done", input=item["input"]),
+            ]
+        elif block.call:
+            news = [_about(block, done, name=item["name"], arguments=block.text)]
         else:
             news = [_about(block, done, text=block.text)]
             news.append(_about(block, "response.content_part.done", part=_part(block)))
@@ -115,7 +143,7 @@ class ResponsesRenderer(BlockRenderer):
         return [{"type": f"response.{response['status']}", "response": response}]
 
     def failed(self, error: RequestError) -> Json:
-        inner = responses_error(error)["error"]
+        inner = openai_error(error)["error"]
         return {**inner, "type": "error", "error": inner}  # the SDK raises for the last key
 
     def whole(self, output: Output) -> Json:
@@ -123,7 +151,9 @@ class ResponsesRenderer(BlockRenderer):
         response = {**self._head, "status": "completed"}
         if _is_cut_off(output):
             response.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
-        response["output"] = [_item(block, self._status(block, output)) for block in self.blocks]
+        response["output"] = [
+            self._item(block, self._status(block, output)) for block in self.blocks
+        ]
         response["usage"] = {
             "input_tokens": prompt.length,
             "input_tokens_details": {

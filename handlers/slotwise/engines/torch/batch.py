@@ -44,9 +44,7 @@ class Batch:
     def __init__(self, model: Model, cache: PagedCache, most_rows: int, chunk_tokens: int) -> None:
         self._model, self.lora = model, Lora(model.module)
         self._cache, self._blocks = cache, cache.blocks
-        # A seed's tokens are promised on a CPU, and in half precision logits often tie.
-        has_ties = model.module.dtype != torch.float32
-        self._chooser = Chooser(sorts_whole_rows=has_ties and model.device.type == "cpu")
+        self._chooser = Chooser()
         self._most_rows, self._chunk_tokens = most_rows, chunk_tokens
         self._waiting: list[tuple[tuple[int, int, int], Row]] = []
         self._arrivals = itertools.count()

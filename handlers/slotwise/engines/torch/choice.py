@@ -1,4 +1,4 @@
-"""Chooses the next token of every row at once, with one wait for the device."""
+"""Chooses the next token of every row at once, with one GPU sync."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,8 @@ import torch
 from slotwise.common.errors import RequestError
 from slotwise.engines.torch.sampling import NEVER, Sampler
 from slotwise.engines.torch.transfer import download, upload
-from slotwise.protocol.engine import RankedLogprobs, Sampling, Step
+from slotwise.protocol.engine import Sampling, Step
+from slotwise.protocol.events import RankedLogprobs
 
 # Each cut-off takes some rows' logits, whose largest is zero, and each of those rows' values.
 _CutOff = Callable[[torch.Tensor, list[float]], torch.Tensor]
@@ -20,9 +21,9 @@ def _column(values: list[float], like: torch.Tensor) -> torch.Tensor:
 
 def _first_mass(logits: torch.Tensor, rank: torch.Tensor, masses: list[float]) -> torch.Tensor:
     """Keep tokens in ascending `rank` until they hold each row's mass of the probability."""
-    order = rank.argsort(1)
-    chances = logits.softmax(1).gather(1, order)
-    beyond = chances.cumsum(1) - chances >= _column(masses, logits)
+    order = rank.argsort(dim=1, stable=True)
+    probabilities = logits.softmax(1).gather(1, order)
+    beyond = probabilities.cumsum(1) - probabilities >= _column(masses, logits)
     beyond[:, 0].fill_(False)
     return logits.masked_fill(beyond.scatter(1, order, beyond), NEVER)
 
@@ -71,15 +72,14 @@ def _cut(logits: torch.Tensor, rows: list[Sampling]) -> torch.Tensor:
 def _cut_among_the_best(logits: torch.Tensor, rows: list[Sampling]) -> torch.Tensor:
     """With top_k, few tokens need sorting."""
     count = min(max(sampling.top_k for sampling in rows) + _ROOM_FOR_TIES, logits.shape[1])
-    tokens = logits.topk(count, sorted=False).indices
+    # In the order of their ids, so that a neighbour's top_k cannot change how ties are broken.
+    tokens = logits.topk(count, sorted=False).indices.sort(1).values
     kept = _cut(logits.gather(1, tokens), rows)
     return logits.fill_(NEVER).scatter_(1, tokens, kept)
 
 
 class Chooser:
-    def __init__(self, sorts_whole_rows: bool = False) -> None:
-        """Whole rows sort more slowly, but tied logits keep the order that seeds rely on."""
-        self._cut_with_top_k = _cut if sorts_whole_rows else _cut_among_the_best
+    def __init__(self) -> None:
         self._unseeded: dict[torch.device, torch.Generator] = {}
 
     def _noise(self, like: torch.Tensor, samplers: list[Sampler]) -> torch.Tensor:
@@ -98,15 +98,18 @@ class Chooser:
 
     def _draw(self, logits: torch.Tensor, samplers: list[Sampler]) -> torch.Tensor:
         logits = logits / _column([sampler.sampling.temperature for sampler in samplers], logits)
-        for has_top_k, cut in ((True, self._cut_with_top_k), (False, _cut)):
+        for has_top_k, cut in ((True, _cut_among_the_best), (False, _cut)):
             if rows := [
                 row for row, s in enumerate(samplers) if bool(s.sampling.top_k) == has_top_k
             ]:
                 index = upload(rows, logits.device)
                 logits[index] = cut(logits[index], [samplers[row].sampling for row in rows])
-        # The largest chance over an exponential variate is a fair draw, and needs no wait.
-        chances = logits.softmax(1)
-        scores = (chances / self._noise(chances, samplers)).masked_fill(chances == 0, -1)
+        # Gumbel-max: the largest probability over an exponential variate is a fair draw,
+        # and needs no GPU sync.
+        probabilities = logits.softmax(1)
+        scores = (probabilities / self._noise(probabilities, samplers)).masked_fill(
+            probabilities == 0, -1
+        )
         return scores.argmax(1)
 
     def choose(self, samplers: Sequence[Sampler], logits: torch.Tensor) -> list[Step | Exception]:

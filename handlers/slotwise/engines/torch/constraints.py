@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from slotwise.chat.schemas import map_schemas
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.engines.torch.transfer import upload
 from slotwise.protocol.jobs import Constraint
-from slotwise.text.schemas import map_schemas
 
 # Every row waits for each mask. A mask may take this much CPU time on average, and a burst more.
 _MASK_SECONDS, _MASK_BURST_SECONDS = 0.005, 1.0

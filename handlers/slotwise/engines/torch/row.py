@@ -10,7 +10,8 @@ from slotwise.engines.base import Inbox
 from slotwise.engines.torch import vision
 from slotwise.engines.torch.blocks import BLOCK, Table, next_key
 from slotwise.engines.torch.sampling import Sampler
-from slotwise.protocol.engine import RankedLogprobs, Sequence
+from slotwise.protocol.engine import Sequence
+from slotwise.protocol.events import RankedLogprobs
 
 
 def cache_root(sequence: Sequence) -> bytes | None:

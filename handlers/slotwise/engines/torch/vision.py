@@ -15,27 +15,22 @@ import transformers
 from slotwise.common.errors import LoadError, RequestError, UnrenderableError, describe
 from slotwise.common.logs import log
 from slotwise.engines.torch.model import Model, loading
+from slotwise.protocol.chat import Conversation, PrintChat
 from slotwise.protocol.engine import EngineInfo, RenderedChat
-from slotwise.protocol.jobs import Constraint, Conversation
 from slotwise.settings.model import Settings, TorchOptions
 from slotwise.settings.refusals import most_pictures
-from slotwise.text.templates import TemplateRenderer
-from slotwise.text.vocabulary import Vocabulary
 
 _USE_VLLM = "use the vllm engine"
 _UNLIMITED = 1 << 20
 
 
 class _PictureRenderer:
-    def __init__(self, processor: Any, text: TemplateRenderer) -> None:
-        self._processor, self._text = processor, text
+    def __init__(self, processor: Any) -> None:
+        self._processor = processor
         self._lock = threading.Lock()  # the processor reconfigures its tokenizer on each call
 
-    def __call__(self, chat: Conversation, constraint: Constraint | None) -> RenderedChat:
-        pictures = [part.image for part in chat.media]
-        if not pictures:
-            return self._text(chat, constraint)
-        prompt = self._text.print(chat)
+    def __call__(self, chat: Conversation, print_chat: PrintChat) -> RenderedChat:
+        pictures, prompt = [part.image for part in chat.media], print_chat(chat)
         try:
             with self._lock:
                 inputs = self._processor(
@@ -44,9 +39,9 @@ class _PictureRenderer:
                     add_special_tokens=chat.add_special_tokens,
                     return_tensors="pt",
                 )
-        except Exception as error:  # such as a text that holds the picture's own token
+        except Exception as error:  # each processor raises what it likes
             raise UnrenderableError(error, "the model's processor") from None
-        return RenderedChat(inputs["input_ids"][0].tolist(), constraint, media=inputs)
+        return RenderedChat(inputs["input_ids"][0].tolist(), media=inputs)
 
 
 def add_to(info: EngineInfo, settings: Settings, options: TorchOptions, model: Model) -> None:
@@ -68,9 +63,8 @@ def add_to(info: EngineInfo, settings: Settings, options: TorchOptions, model: M
         refusals["image"] = " ".join(reason.split())
         log.warning("pictures are refused: %s", refusals["image"])
     else:
-        template = settings.read_chat_template() or processor.chat_template
-        text = TemplateRenderer(info.tokenizer, Vocabulary(info.tokenizer), template, "openai")
-        info.render_chat = _PictureRenderer(processor, text)
+        info.chat_template = processor.chat_template
+        info.render_chat = _PictureRenderer(processor)
         most = most_pictures(options.limit_mm_per_prompt)
         info.media = {"image": _UNLIMITED if most is None else most}
     info.refusals = {**info.refusals, **refusals}

@@ -16,7 +16,8 @@ from slotwise.common.errors import EngineDeadError, LoadError, RequestError, des
 from slotwise.common.types import Json
 from slotwise.engines.base import Inbox, accepted, end_tokens
 from slotwise.engines.trtllm import arguments, compat, parts, prompt_scores, sampling
-from slotwise.protocol.engine import Adapter, EngineInfo, RankedLogprobs, Sequence, Sink, Step
+from slotwise.protocol.engine import Adapter, EngineInfo, Sequence, Sink, Step
+from slotwise.protocol.events import RankedLogprobs
 from slotwise.settings.model import Settings
 
 _WATCH_SECONDS = 1.0

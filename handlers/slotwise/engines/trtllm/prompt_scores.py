@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from slotwise.common.errors import RequestError
-from slotwise.protocol.engine import RankedLogprobs
+from slotwise.protocol.events import RankedLogprobs
 
 # The logits of the whole prompt are made on the GPU and copied to this process in float32.
 MAX_LOGITS_BYTES = 2 << 30

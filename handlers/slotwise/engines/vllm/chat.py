@@ -1,20 +1,24 @@
-"""Chats through vLLM's own renderer, so the prompt is the one `vllm serve` builds."""
+"""Chats that need vLLM's own renderer: those with media, and those whose format is code."""
 
 import asyncio
 import threading
+from dataclasses import replace
 from typing import Any
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionResponse
 from vllm.entrypoints.openai.completion.protocol import CompletionResponse
+from vllm.renderers.hf import resolve_chat_template
 from vllm.utils.mistral import is_mistral_tokenizer
 
+from slotwise.chat.printer import NO_TEMPLATE
 from slotwise.common.errors import RequestError, UnrenderableError
 from slotwise.engines.vllm import media
-from slotwise.engines.vllm.parsers import Parsers
+from slotwise.engines.vllm.parsers import as_request
+from slotwise.protocol.chat import Conversation, PrintChat, ToolChoice
 from slotwise.protocol.engine import RenderedChat
-from slotwise.protocol.jobs import Constraint, Conversation
 from slotwise.settings.model import Settings
-from slotwise.text.templates import NO_TEMPLATE
+
+_PRINTED = "{{ printed }}"
 
 
 def response_object(body: Any) -> Any:
@@ -27,11 +31,26 @@ class ChatRenderer:
     def __init__(self, settings: Settings, renderer: Any, model_config: Any) -> None:
         self._settings, self._renderer, self._model_config = settings, renderer, model_config
         self._template = settings.read_chat_template()
-        self._parsers = Parsers(settings, renderer.tokenizer, model_config)
         self._lock = threading.Lock()  # the renderer reconfigures its tokenizer on each call
         self._loop = asyncio.get_running_loop()
 
-    def __call__(self, chat: Conversation, constraint: Constraint | None) -> RenderedChat:
+    @property
+    def renders_every_chat(self) -> bool:
+        """Say whether the model's format is code in vLLM, as Mistral's is, and not a template."""
+        is_jinja = type(self._renderer).__name__ == "HfRenderer"
+        return not is_jinja or self._model_config.hf_config.model_type == "gpt_oss"
+
+    def found_template(self) -> str | None:
+        """Return the processor's template or vLLM's fallback, where vLLM would use one."""
+        if self.renders_every_chat:
+            return None
+        tokenizer = self._renderer.tokenizer
+        found: str | None = resolve_chat_template(
+            tokenizer, None, None, model_config=self._model_config
+        )
+        return found
+
+    def __call__(self, chat: Conversation, print_chat: PrintChat) -> RenderedChat:
         if self._model_config.hf_config.model_type == "gpt_oss":
             raise RequestError(
                 "messages is refused: GPT-OSS chats need the Harmony format, which is not "
@@ -39,7 +58,10 @@ class ChatRenderer:
                 param="messages",
             )
         try:
-            return self._render(chat, self._parsers.request(chat, constraint), constraint)
+            if chat.template:  # an adapter's, which may have to run in the sandbox
+                printed = replace(chat, template_kwargs={"printed": print_chat(chat)})
+                return self._render(replace(printed, continue_final_message=False), _PRINTED)
+            return self._render(chat, self._template)
         except RequestError:
             raise
         except Exception as error:
@@ -61,11 +83,9 @@ class ChatRenderer:
         _, (prompt,) = asyncio.run_coroutine_threadsafe(call, self._loop).result()
         return prompt
 
-    def _render(
-        self, chat: Conversation, request: Any, constraint: Constraint | None
-    ) -> RenderedChat:
-        tokenizer, template = self._renderer.tokenizer, chat.template or self._template
-        if mistral := is_mistral_tokenizer(tokenizer):
+    def _render(self, chat: Conversation, template: str | None) -> RenderedChat:
+        request = as_request(replace(chat, tool_choice=ToolChoice.NONE), None, to_render=True)
+        if mistral := is_mistral_tokenizer(self._renderer.tokenizer):
             from vllm.tokenizers import mistral as rules
 
             rules.maybe_serialize_tool_calls(request)
@@ -74,7 +94,7 @@ class ChatRenderer:
         tools = None
         if request.tools and chat.prints_tools:
             tools = [tool.model_dump() for tool in request.tools]
-        content_format = self._settings.chat_template_content_format
+        content_format = "openai" if chat.template else self._settings.chat_template_content_format
         params = request.build_chat_params(template, content_format).with_defaults(
             {"tools": tools, "tokenize": mistral or self._model_config.enable_prompt_embeds}
         )
@@ -88,7 +108,4 @@ class ChatRenderer:
         else:
             with self._lock:
                 _, (prompt,) = self._renderer.render_chat([request.messages], params, unlimited)
-        rendered = RenderedChat(list(prompt["prompt_token_ids"]), constraint)
-        rendered.media = prompt if chat.media else None
-        self._parsers.add(request, params.chat_template_kwargs, rendered)
-        return rendered
+        return RenderedChat(list(prompt["prompt_token_ids"]), media=prompt if chat.media else None)

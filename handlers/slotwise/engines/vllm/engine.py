@@ -20,6 +20,7 @@ from slotwise.engines.base import accepted, end_tokens, to_torch
 from slotwise.engines.sentence_files import pooling_info, read_sentence_files
 from slotwise.engines.vllm import arguments, chat, compat, lora, parallel, pooling, sampling
 from slotwise.engines.vllm.outputs import Reader
+from slotwise.engines.vllm.parsers import Parsers
 from slotwise.protocol.engine import Adapter, EngineInfo, Sequence, Sink
 from slotwise.settings.model import POOLING_TASKS, Settings
 
@@ -48,6 +49,7 @@ class VllmEngine:
         )
         options, refusals = sampling.honoured(settings, llm.vllm_config, no_prompt_logprobs)
         eos_ids = end_tokens(tokenizer, own)
+        renderer = chat.ChatRenderer(settings, llm.renderer, config)
         self.info = EngineInfo(
             name="vllm",
             tokenizer=tokenizer,
@@ -69,7 +71,11 @@ class VllmEngine:
             layers=lora.LoadedLayers(settings, llm) if _asks_workers(llm) else None,
             spell_bad_words=sampling.BadWordSpeller(tokenizer),
             vet_adapter=functools.partial(lora.check_config, llm),
-            render_chat=chat.ChatRenderer(settings, llm.renderer, config),
+            chat_template=None if settings.pools else renderer.found_template(),
+            render_chat=renderer,
+            renders_every_chat=renderer.renders_every_chat,
+            add_parser=Parsers(settings, tokenizer, config).add,
+            defers_constraints=True,
             media=compat.media_limits(llm.renderer),
             response_object=chat.response_object,
         )

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from slotwise.common.types import Json
-from slotwise.protocol.jobs import Conversation, MediaPart
+from slotwise.protocol.chat import Conversation, MediaPart
 
 
 def _as_address(kind: str, content_type: str, data: bytes) -> Json:

@@ -4,7 +4,8 @@ from typing import Any
 
 from slotwise.common.errors import RequestError
 from slotwise.engines.vllm import compat
-from slotwise.protocol.engine import Sequence, Sink, Step, TopLogprobs
+from slotwise.protocol.engine import Sequence, Sink, Step
+from slotwise.protocol.events import TopLogprobs
 
 
 def _top(position: dict[int, Any], count: int | None) -> TopLogprobs:

@@ -105,8 +105,10 @@ class Invoke:
             live.stop(RequestError(_GONE, CLOSED))
 
         buffer, relaying = ReplyBuffer(notify), True
-        live = self._service.submit(RawRequest(_headers(scope), body, self._route, query), buffer)
-        del body
+        raw = RawRequest(_headers(scope), body, self._route, query)
+        raw.is_from_tgi_client = scope["path"] == "/"
+        live = self._service.submit(raw, buffer)
+        del body, raw
         watcher = loop.create_task(watch())
         try:
             await self._relay(buffer, waker, send)

@@ -1,6 +1,5 @@
 """Reads what a request carries besides text: embeddings and additional information."""
 
-import binascii
 import io
 import math
 from typing import Any
@@ -9,31 +8,21 @@ import numpy as np
 
 from slotwise.common import torch_file
 from slotwise.common.checks import INT64_MAX, INT64_MIN, mapping, wrong
+from slotwise.common.encoding import from_base64
 from slotwise.common.errors import RequestError, show
 from slotwise.common.tensors import STORAGE, Tensor
 from slotwise.common.types import Json
 
 _MOST_DIMENSIONS = 8
-_BASE64_SLICE = 1 << 18
 
 
-def decode_base64(name: str, text: object) -> memoryview:
+def decode_base64(name: str, text: object) -> bytearray:
     if not isinstance(text, str):
         raise RequestError(f"{name} must be base64 text, got {show(text)}", param=name)
-    if "\n" in text:
-        text = "".join(text.split())
-    raw, size = np.empty(len(text) * 3 // 4, np.uint8).data, 0
     try:
-        # In slices, because one long call would hold the interpreter and stall every stream.
-        for start in range(0, len(text), _BASE64_SLICE):
-            part = binascii.a2b_base64(text[start : start + _BASE64_SLICE])
-            raw[size : size + len(part)] = part
-            size += len(part)
+        return from_base64(text)
     except ValueError:
         raise RequestError(f"{name} is not valid base64", param=name) from None
-    if size != (len(text) - text[-2:].count("=")) * 3 // 4:  # binascii skips foreign characters
-        raise RequestError(f"{name} is not valid base64", param=name)
-    return raw[:size]
 
 
 def is_wire_tensor(value: object) -> bool:

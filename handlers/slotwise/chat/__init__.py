@@ -1,0 +1,1 @@
+"""Conversations on their way to a prompt, and replies on their way to reasoning, text and calls."""

@@ -1,0 +1,125 @@
+"""Turns a conversation into a prompt, and chooses how its tool calls and reasoning are read."""
+
+from dataclasses import replace
+
+from slotwise.chat import rewrites
+from slotwise.chat.control_tokens import ControlTokens
+from slotwise.chat.forced_calls import ForcedCallParser, call_constraint
+from slotwise.chat.printer import TemplatePrinter, words_in
+from slotwise.chat.probe import TemplateProbe
+from slotwise.chat.response_templates import ResponseTemplate
+from slotwise.chat.results import results_beside_calls
+from slotwise.common import limits, logs
+from slotwise.common.errors import RequestError, show
+from slotwise.protocol.chat import Conversation, Role
+from slotwise.protocol.engine import EngineInfo, RenderedChat
+from slotwise.protocol.jobs import Constraint
+from slotwise.settings.model import Settings
+from slotwise.text.vocabulary import Vocabulary
+
+_OR_FORCE = "or name a tool in tool_choice, or require one"
+# Clients send these to every model, and vLLM's reasoning parsers read them too.
+_ALWAYS_KNOWN = frozenset({"enable_thinking", "thinking", "reasoning_effort"})
+
+
+class ChatPreparer:
+    def __init__(self, info: EngineInfo, settings: Settings, vocabulary: Vocabulary) -> None:
+        self._info, self._settings, self._vocabulary = info, settings, vocabulary
+        self._printer = TemplatePrinter(
+            info.tokenizer,
+            settings.read_chat_template(),
+            info.chat_template,
+            settings.chat_template_content_format,
+        )
+        self._control_tokens = ControlTokens(info.tokenizer)
+        self._probe = TemplateProbe(self._print)
+        self._response_template = ResponseTemplate(settings, info.tokenizer, vocabulary)
+
+    def close(self) -> None:
+        self._printer.close()
+
+    def _engine_renders(self, chat: Conversation) -> bool:
+        return bool(chat.media) or (self._info.renders_every_chat and not chat.template)
+
+    def _render(self, chat: Conversation) -> RenderedChat:
+        if self._info.render_chat and self._engine_renders(chat):
+            return self._info.render_chat(chat, self._printer)
+        # The template has already written the start token.
+        text = self._printer(chat)
+        return RenderedChat(self._vocabulary.encode(text, special=chat.add_special_tokens))
+
+    def _print(self, chat: Conversation) -> str:
+        if self._engine_renders(chat):
+            return self._vocabulary.decode(self._render(chat).token_ids, skip_special=False)
+        return self._printer(chat)
+
+    def _check_keys(self, chat: Conversation, words: frozenset[str]) -> None:
+        """Refuse a variable or a message's key that the template would pass over."""
+        unread = [
+            f"chat_template_kwargs has the key {show(name)}"
+            for name in chat.template_kwargs
+            if name not in words and name not in _ALWAYS_KNOWN
+        ]
+        for index, message in enumerate(chat.messages):
+            keys = (key for key in message.extra if key not in words)
+            unread += [f"messages[{index}] has the key {show(key)}" for key in keys]
+        if unread:
+            problem = f"{unread[0]}, which the chat template does not read"
+            if self._settings.unknown_parameters != "warn":
+                raise RequestError(problem, param=unread[0].partition(" ")[0])
+            logs.about_request(f"ignored: {problem}")
+
+    def render(self, chat: Conversation) -> RenderedChat:
+        if sum(len(message.calls) for message in chat.messages) > limits.MESSAGES:
+            raise RequestError(f"messages has over {limits.MESSAGES} tool calls", param="messages")
+        is_code = self._info.renders_every_chat and not chat.template
+        source = "" if is_code else self._printer.source(chat)
+        if source:
+            self._check_keys(chat, words_in(source))
+        if chat.media:  # or a picture would take the place of a text's own <image>
+            chat = self._control_tokens.broken_in(chat)
+        chat = replace(chat, messages=results_beside_calls(chat.messages))
+        has_developer = any(message.role == Role.DEVELOPER for message in chat.messages)
+        if has_developer and not ("'developer'" in source or '"developer"' in source):
+            chat = rewrites.developer_as_system(chat)
+        return self._render(self._probe.printable(chat))
+
+    def add_parser(
+        self, chat: Conversation, constraint: Constraint | None, rendered: RenderedChat
+    ) -> None:
+        """Set how the reply is constrained and read."""
+        info, chooses = self._info, chat.may_call and not chat.must_call
+        if chooses and not self._settings.enable_auto_tool_choice:
+            message = "tool_choice auto needs option.enable_auto_tool_choice=true"
+            raise RequestError(message, param="tool_choice")
+        rendered.constraint = constraint
+        is_constrained = constraint is not None or chat.must_call
+        if info.add_parser and (info.defers_constraints or not is_constrained):
+            info.add_parser(chat, rendered)
+        if rendered.finds_calls:
+            return
+        if chat.must_call:
+            return _force_call(chat, rendered)
+        if constraint and chooses:
+            raise RequestError(
+                f"{constraint.source} would keep the model from choosing a tool; that "
+                f"needs the vllm engine with option.tool_call_parser; {_OR_FORCE}",
+                param=constraint.source,
+            )
+        if constraint is None and (rendered.new_parser is None or chooses):
+            self._response_template.add_parser(chat, rendered)
+        if chooses and not rendered.finds_calls:
+            raise RequestError(
+                "tools that the model may choose need option.tool_call_parser, with vLLM "
+                f"installed, or option.response_template; {_OR_FORCE}",
+                param="tools",
+            )
+
+
+def _force_call(chat: Conversation, rendered: RenderedChat) -> None:
+    """The reply has no text, so a constraint on its text has nothing to apply to."""
+    reasoning = rendered.new_parser
+    rendered.constraint = call_constraint(chat)
+    rendered.new_parser = lambda: ForcedCallParser(
+        chat.named_tool, reasoning() if reasoning else None
+    )

@@ -1,0 +1,168 @@
+"""Reasoning and tool calls by transformers' response templates, which describe a model's format."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import regex
+
+from slotwise.chat.call_scanner import CallScanner
+from slotwise.common.errors import LoadError, describe
+from slotwise.common.types import Json
+from slotwise.protocol.chat import Call, CallsEnd, Conversation, Piece
+from slotwise.protocol.engine import RenderedChat
+from slotwise.protocol.events import ReasoningDelta, TextDelta
+from slotwise.settings.model import Settings
+from slotwise.text.vocabulary import Vocabulary
+
+_REASONING_FIELDS = {"thinking", "reasoning", "reasoning_content"}
+_CALL_KEYS = {"name", "arguments", "parameters", "id", "type"}
+_BROKEN_FORMAT = (ValueError, LookupError, TypeError, AttributeError)
+
+
+def _calls(value: Any) -> list[Call]:
+    """Return nothing if any is no call. An unknown key may hold the arguments, so it is none."""
+    calls = []
+    for call in value if isinstance(value, list) else [value]:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or function.keys() - _CALL_KEYS:
+            return []
+        name, arguments = (
+            function.get("name"),
+            function.get("arguments", function.get("parameters")),
+        )
+        if not (name and isinstance(name, str)):
+            return []
+        if not isinstance(arguments, str):
+            arguments = json.dumps({} if arguments is None else arguments, ensure_ascii=False)
+        calls.append(Call(None, name, arguments))
+    return calls
+
+
+def _marker(field: Json, side: str) -> str:
+    """Return a regex for a field's open or close marker, which may be empty."""
+    literals = field.get(side) or []
+    literals = [literals] if isinstance(literals, str) else literals
+    return str(field.get(f"{side}_pattern") or "|".join(map(regex.escape, literals)))
+
+
+class _Parser:
+    """A call that is written as JSON is released as it comes, and any other when it is complete.
+
+    transformers' parser leaves markers out of its events and cannot go on after a broken call. So
+    the model's text is kept here too, and a new parser takes over where that is needed.
+    """
+
+    trims = True
+
+    def __init__(self, new: Callable[[Json, str], Any], fields: Json, prompt: str) -> None:
+        self._new, self._fields = new, fields
+        self._parser = new(fields, prompt)
+        self._recent = ""  # what the model has written since the last release
+        self._scanner: CallScanner | None = None  # set while a call is open
+        # Once the answer has begun, a reasoning marker in it is only text.
+        is_unmarked = "content" in fields and not _marker(fields["content"], "open")
+        self._may_reason = is_unmarked and bool(fields.keys() & _REASONING_FIELDS)
+
+    def feed(self, text: str, token_ids: list[int], is_last: bool) -> list[Piece]:
+        self._recent += text
+        pieces: list[Piece] = []
+        try:
+            events = self._parser.feed(text)
+            for event in events:
+                pieces += self._take(event)
+            if self._may_reason and events and _is_answer(events[-1]):
+                pieces += self._stop_reading_reasoning()
+            if is_last:
+                for event in self._parser.finalize()[1]:
+                    pieces += self._take(event)
+        except _BROKEN_FORMAT:
+            pieces += self._give_up_call()
+        return pieces
+
+    def _stop_reading_reasoning(self) -> list[Piece]:
+        self._may_reason = False
+        fields = self._fields
+        self._fields = {name: fields[name] for name in fields if name not in _REASONING_FIELDS}
+        self._parser = self._new(self._fields, "")
+        return [piece for event in self._parser.feed(self._recent) for piece in self._take(event)]
+
+    def _pass(self, text: str) -> None:
+        found = self._recent.rfind(text) if text.strip() else self._recent.find(text)
+        if found >= 0:
+            self._recent = self._recent[found + len(text) :]
+
+    def _call_text(self) -> str:
+        """Take the call that has just ended, with its markers, from what the model has written."""
+        field = self._fields.get("tool_calls", {})
+        opening = regex.search(_marker(field, "open"), self._recent, regex.DOTALL)
+        start, end = opening.span() if opening else (0, 0)
+        closing = regex.search(_marker(field, "close") or r"\Z", self._recent, regex.DOTALL, end)
+        end = closing.end() if closing else len(self._recent)
+        text, self._recent, self._scanner = self._recent[start:end], self._recent[end:], None
+        return text
+
+    def _give_up_call(self) -> list[Piece]:
+        pieces: list[Piece] = [CallsEnd(self._call_text(), ()), TextDelta(self._recent)]
+        self._parser, self._recent = self._new(self._fields, ""), ""
+        return pieces
+
+    def _take(self, event: Json) -> list[Piece]:
+        field, kind = event["field"], event["type"]
+        if field == "tool_calls":
+            if kind == "region_close":
+                return [CallsEnd(self._call_text(), _calls(event["value"]))]
+            self._scanner = self._scanner or CallScanner()
+            return list(self._scanner.feed(event.get("text", "")))
+        if kind != "region_chunk":
+            return []
+        self._pass(event["text"])
+        # A field of another name has no place of its own in any reply.
+        return [(ReasoningDelta if field in _REASONING_FIELDS else TextDelta)(event["text"])]
+
+
+def _is_answer(event: Json) -> bool:
+    return event["field"] == "content" and bool(event.get("text", "").strip())
+
+
+class ResponseTemplate:
+    """The template in option.response_template, or else the tokenizer's own, if there is one."""
+
+    def __init__(self, settings: Settings, tokenizer: Any, vocabulary: Vocabulary) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        given = settings.read_response_template()
+        self._template: Json = given or {}
+        if not hasattr(tokenizer, "get_response_parser"):
+            if given:
+                raise LoadError("option.response_template needs a newer release of transformers")
+        elif given:
+            try:
+                tokenizer.get_response_parser(given, prefix="")
+            except (ValueError, TypeError) as error:
+                raise LoadError(f"option.response_template is wrong: {describe(error)}") from None
+        else:
+            self._template = getattr(tokenizer, "response_template", None) or {}
+        self._reads_reasoning = settings.enable_reasoning
+        # On vLLM, as in `vllm serve`, a plain chat is split only if the operator asks for that.
+        self._reads_plain_chats = bool(given) or settings.engine != "vllm"
+
+    def add_parser(self, chat: Conversation, rendered: RenderedChat) -> None:
+        fields = dict(self._template.get("fields", {}))
+        if not chat.may_call:
+            fields.pop("tool_calls", None)
+        if not self._reads_reasoning:
+            fields = {name: fields[name] for name in fields if name not in _REASONING_FIELDS}
+        if not fields.keys() - {"content"} or not (chat.may_call or self._reads_plain_chats):
+            return
+        if all(_marker(field, "open") for field in fields.values()) and "content" not in fields:
+            fields["content"] = {}  # or transformers would drop the text between the fields
+        prompt = self._vocabulary.decode(rendered.token_ids, skip_special=False)
+        tools = [tool.for_template() for tool in chat.tools] or None
+
+        def new(wanted: Json, prefix: str) -> Any:
+            template = {**self._template, "fields": wanted}
+            return self._tokenizer.get_response_parser(template, prefix=prefix, tools=tools)
+
+        rendered.new_parser = lambda: _Parser(new, fields, prompt)
+        rendered.finds_calls = "tool_calls" in fields
+        rendered.keep_special_tokens = True  # the template's markers may be special tokens

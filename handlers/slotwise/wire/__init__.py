@@ -1,0 +1,1 @@
+"""Bytes on the wire, whatever their schema: bodies, tensors, framing and headers."""
