@@ -1,22 +1,15 @@
 """The CPU time that the Python worker spends on a token, under real DJL in rolling mode."""
 
 import functools
-import io
-import os
-import subprocess
-import tarfile
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 
 from benchmarks.load import Json, drive, words
-from benchmarks.results import Figures, alternate, cpu_seconds, publish, ratio, summarise
+from benchmarks.results import Figures, alternate, cpu_seconds, publish, summarise
 from tests.support.models import SMOL
 from tests.support.servers import Server, all_ready, write_model_dir
-
-RELEASED = "40a91a6"
-_AS_RELEASED = "Slotwise, as released"
 
 
 def smol() -> str:
@@ -28,10 +21,9 @@ def stand_in(
     handler: str,
     slots: int,
     step_seconds: float = 0.04,
-    checkout: Path | None = None,
     **options: Any,
 ) -> Server:
-    """Serve this working tree, or another `checkout`, on the stand-in engine."""
+    """Serve a handler on the stand-in engine."""
     if handler == "slotwise":
         options["max_stream_delay"] = 0  # a write for every step, as the others make
     model_dir = write_model_dir(
@@ -43,16 +35,7 @@ def stand_in(
         **{"rolling_batch": "vllm" if handler == "djl" else "torch", **options},
     )
     variables = {"BENCH_HANDLER": handler, "BENCH_STEP_SECONDS": str(step_seconds)}
-    if checkout:
-        variables["PYTHONPATH"] = f"{checkout}{os.pathsep}{checkout / 'handlers'}"
     return Server(model_dir, "djl", env=variables)
-
-
-def check_out(commit: str, folder: Path) -> Path:
-    archive = subprocess.run(["git", "archive", commit], check=True, capture_output=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
-    return folder
 
 
 def body(seed: int, tokens: int = 128, stream: bool = True) -> Json:
@@ -73,9 +56,7 @@ def cost(
 
 def run(folder: Path, rounds: int) -> None:
     names = {"DJL's handler": "djl", "Constant bytes": "constant", "Slotwise": "slotwise"}
-    checkout = check_out(RELEASED, folder / "checkout")
     starting = {name: stand_in(folder / kind, kind, 256) for name, kind in names.items()}
-    starting[_AS_RELEASED] = stand_in(folder / "released", "slotwise", 256, checkout=checkout)
     with all_ready(starting.values()):
         for server in starting.values():
             cost(server, 256, waves=1)  # to warm up
@@ -84,8 +65,6 @@ def run(folder: Path, rounds: int) -> None:
         )
     figure = "worker_us_per_token"
     rows = summarise(results, figure, dict.fromkeys(starting, "DJL's handler"))
-    over_released = ratio(results, "Slotwise", _AS_RELEASED, figure)["median"]
-    print(f"This tree takes {over_released:.2f} times the CPU of {RELEASED}.")
     publish(
         "handler", "Worker CPU time a token, over DJL's handler (lower is better)", rows, rounds
     )
