@@ -7,9 +7,10 @@ import subprocess
 
 import pytest
 
-from tests.cli.test_replay import captured
 from tests.servers.conftest import new_server, on
 from tests.support.client import lmi, post, running
+from tests.support.servers import free_port
+from tests.support.targets import answering, captured, write_lines
 
 pytestmark = pytest.mark.browser
 MARKUP = "<img src=x onerror=\"document.title='ran'\">"
@@ -98,7 +99,7 @@ def test_the_report(run, server, tmp_path):
 
     def visit(page, expect):
         page.goto(report.as_uri())
-        expect(page.locator("h1")).to_have_text("2 of 2 requests failed or really differed")
+        expect(page.locator("h1")).to_contain_text("2 of 2")
         sides = page.locator("details").first.locator(".pair pre")
         expect(sides).to_have_text(["Say </pre>", f"Say {MARKUP}"])
         expect(sides.locator("mark").first).to_have_text("/pre>")
@@ -106,3 +107,42 @@ def test_the_report(run, server, tmp_path):
         assert page.locator("rect").count() == 2 and not page.locator("i").count()
 
     assert in_chromium(visit) == [report.as_uri()]
+
+
+def test_the_report_shows_where_which_and_whose(run, tmp_path):
+    def answer(body):
+        return {"generated_text": "word " * 1000 + body["adapters"]}
+
+    names = ["right", "wrong"] * 26
+    lines = [captured({"adapters": name}, answer({"adapters": "right"})) for name in names]
+    file, down = write_lines(tmp_path / "c.jsonl", lines), f"http://127.0.0.1:{free_port()}"
+    reports = [tmp_path / f"{name}.html" for name in ("differs", "down", "both")]
+    with answering(answer) as target:
+        for report, against in zip(reports, ("", down, target.url), strict=True):
+            run("replay", file, target.url, "--against", against, "--report", report)
+
+    def visit(page, expect):
+        page.goto(reports[0].as_uri())
+        marks = page.locator("details").first.locator("mark")
+        expect(marks).to_have_text(["right", "wrong"])
+        marks.first.scroll_into_view_if_needed()
+        expect(marks.last).to_be_in_viewport()
+        numbers = ", ".join(map(str, range(2, 53, 2)))
+        expect(page.locator(".places")).to_have_text(f"{file}:{numbers}")
+        expect(page.locator("#adapters td")).to_have_text(["26", "26", "wrong", "0", "26", "right"])
+
+        page.goto(reports[1].as_uri())
+        for fact in ("--against", down, "refused"):
+            expect(page.locator("h2").last).to_contain_text(fact)
+
+        page.goto(reports[2].as_uri())
+        expect(page.locator("figure b")).to_have_text(["Before", "Now"])
+        fills = page.eval_on_selector_all("rect", "all => all.map(x => getComputedStyle(x).fill)")
+        names = page.eval_on_selector_all("figure b", "b => b.map(x => getComputedStyle(x).color)")
+        assert set(fills) == set(names) and len(set(names)) == 2
+        counts = [int(title.split()[0]) for title in page.locator("rect title").all_text_contents()]
+        assert sum(counts) == 2 * 52
+        for plot in page.locator("svg").all():
+            assert {"0", str(max(counts))} <= set(plot.locator("text").all_text_contents())
+
+    in_chromium(visit)

@@ -133,8 +133,9 @@ def test_traffic_of_djls_own_handler_replays(run, server, upstream, tiny, tmp_pa
     finally:
         assert run("adapters", "update", server.url, "a", server.model_dir / "adapters/a").code == 0
     differing = swapped.out.partition("Real differences:")[2].partition(":\n")[0]
-    lines = re.findall(r"recorded.jsonl:(\d+)", differing)
-    assert swapped.code == 1 and lines == ["7", "8", "9", "10", "11"], swapped.out
+    ranges = re.findall(r"(?:jsonl:|, )(\d+)-?(\d*)", differing)
+    lines = sorted(n for a, b in ranges for n in range(int(a), int(b or a) + 1))
+    assert swapped.code == 1 and lines == [7, 8, 9, 10, 11], swapped.out
 
 
 @on("native-async-vllm")

@@ -1,34 +1,35 @@
 """`slotwise replay`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
-from typing import IO, Annotated
+from typing import Annotated
 
 import typer
 
 from slotwise.cli.options import ApiKey, Target
 from slotwise.common.errors import LoadError
-from slotwise.replay import capture, report
+from slotwise.replay import capture, files, report
 from slotwise.replay.capture import Broken, Exchange, Recording
 from slotwise.replay.run import Replayer
 from slotwise.replay.summary import Summary
 from slotwise.sagemaker.client import connect
+from slotwise.sending.send import in_order
 from slotwise.settings.findings import masked
 
 _TIE_TOLERANCE = 0.15  # a little more than one step of a large logit in bfloat16
 
 
-def _create(file: Path, recording: Recording) -> IO[str]:
-    if recording.has(file):
-        raise LoadError(f"{file} is being replayed; write to another file")
-    try:
-        return file.open("w", encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise LoadError(f"{file} cannot be written: {error.strerror}") from None
+def _check_destinations(recording: Recording, *given: Path | None) -> None:
+    destinations = [file for file in given if file]
+    for file in destinations:
+        if recording.has(file):
+            raise LoadError(f"{file} is being replayed; write to another file")
+    if len({file.resolve() for file in destinations}) < len(destinations):
+        raise LoadError("--output and --report name the same file; give each its own")
 
 
-def _with_progress(recording: Recording, summary: Summary) -> Iterator[Exchange]:
+def _with_progress(recording: Recording, summary: Summary) -> Generator[Exchange, None, None]:
     from rich.console import Console
     from rich.progress import Progress
 
@@ -62,25 +63,32 @@ def replay(
     region: str | None = None,
     api_key: ApiKey = None,
 ) -> None:
-    """Send recorded requests, and compare the replies. Exit with 1 on a real difference."""
-    recording, summary = Recording(file, region), Summary()
-    with contextlib.ExitStack() as stack:
-        new = stack.enter_context(connect(target, region, api_key, concurrency))
-        old = (
-            stack.enter_context(connect(against, region, api_key, concurrency)) if against else None
-        )
-        answers = stack.enter_context(_create(output, recording)) if output else None
-        page = stack.enter_context(_create(report_file, recording)) if report_file else None
-        replayer = Replayer(new, old, tolerance)
-        for result in replayer.run(_with_progress(recording, summary), concurrency):
-            summary.add(result)
-            if answers:
-                print(capture.as_line(result.exchange, result.new), file=answers)
-        if page:
-            about = f"{file}, sent to {target}" + (f" and against {against}" if against else "")
-            page.write(report.page(summary, masked("", about)))
+    """Send recorded requests, and compare the replies.
+
+    Exit with 1 on a failure or a real difference, or if nothing could be compared.
+    """
+    recording, summary = Recording(file, region), Summary(keeps_answers=output is not None)
+    _check_destinations(recording, output, report_file)
+    try:
+        with contextlib.ExitStack() as stack:
+            new = stack.enter_context(connect(target, region, api_key, concurrency))
+            old = None
+            if against:
+                old = stack.enter_context(connect(against, region, api_key, concurrency))
+            answers = stack.enter_context(files.writing(output)) if output else None
+            page = stack.enter_context(files.writing(report_file)) if report_file else None
+            exchanges = stack.enter_context(contextlib.closing(_with_progress(recording, summary)))
+            for result in in_order(Replayer(new, old, tolerance).replay, exchanges, concurrency):
+                summary.add(result)
+                if answers:
+                    print(capture.as_line(result.exchange, result.new), file=answers, flush=True)
+            if not summary.requests:
+                reasons = "".join(f"\na line was skipped: {reason}" for reason in summary.broken)
+                raise LoadError(f"{file} has no request that can be read{reasons}")
+            if page:
+                page.write(report.page(summary, masked("", against or file), masked("", target)))
+    except OSError as error:
+        raise LoadError(f"a file cannot be read or written: {error}") from None
     for line in summary.lines():
         typer.echo(line)
-    if not summary.requests:
-        raise LoadError(f"{file} has no request that can be read")
     raise typer.Exit(int(summary.has_failed))

@@ -1,40 +1,38 @@
-"""Sends a recording's requests, several at a time, and yields their results in order."""
+"""Replays one recorded request: sends it, and has each of its answers judged."""
 
-import collections
-import time
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from slotwise.common.errors import LoadError
-from slotwise.replay import compare, ties
+from slotwise.common.types import Json
 from slotwise.replay.capture import Exchange
-from slotwise.replay.replies import NO_ANSWER, Reply
-from slotwise.sagemaker.client import Client, RefusedError, Request
+from slotwise.replay.compare import Comparison
+from slotwise.replay.verdicts import Outcome, Verdict, judge_alone
+from slotwise.sagemaker.client import Client
+from slotwise.sending.replies import Reply
+from slotwise.sending.send import send
 
-_AHEAD = 4  # times the concurrency, so that one slow reply does not stop the others
+
+class Judged(NamedTuple):
+    exchange: Exchange
+    old: Reply | None
+    new: Reply
+    verdict: Verdict
 
 
 class Result(NamedTuple):
     exchange: Exchange
     old: Reply | None
     new: Reply
-    streams: bool
-    verdict: compare.Verdict
+    judged: list[Judged]  # one, or one for each line of a body of JSON Lines
 
 
-def _send(client: Client, request: Request) -> Reply:
-    began, first, parts = time.perf_counter(), 0.0, []
-    try:
-        for part in client.send(request):
-            first = first or time.perf_counter() - began
-            parts.append(part)
-    except RefusedError as error:
-        return Reply(error.status, error.body)
-    except LoadError as error:
-        return Reply(NO_ANSWER, str(error).encode())
-    return Reply(200, b"".join(parts), time.perf_counter() - began, first)
+def _ask(client: Client, exchange: Exchange, changes: Json) -> Reply:
+    return send(client, exchange.changed(changes).request)
+
+
+def _lines(reply: Reply) -> list[Reply]:
+    return [Reply(200, line) for line in reply.body.splitlines() if line.strip()]
 
 
 @dataclass
@@ -43,32 +41,28 @@ class Replayer:
     against: Client | None
     tolerance: float
 
-    def _replay(self, exchange: Exchange) -> Result:
-        fields = exchange.fields
-        streams = str(fields.get("stream")).lower() == "true"
-        request = Request(exchange.body, exchange.content_type, streams)
-        old = _send(self.against, request) if self.against else exchange.captured
-        new = _send(self.target, request)
+    def replay(self, exchange: Exchange) -> Result:
+        old = send(self.against, exchange.request) if self.against else exchange.captured
+        new = send(self.target, exchange.request)
+        is_served = new.http_status == 200 and (old is None or old.http_status == 200)
+        if exchange.lines and is_served:
+            return Result(exchange, old, new, self._judge_lines(exchange, old, new))
+        return Result(exchange, old, new, [self._judge(exchange, old, new)])
+
+    def _judge(self, exchange: Exchange, old: Reply | None, new: Reply) -> Judged:
         if old is None:
-            return Result(exchange, old, new, streams, compare.judge_alone(new))
+            return Judged(exchange, old, new, judge_alone(new))
+        ask_target = functools.partial(_ask, self.target, exchange)
+        ask_against = functools.partial(_ask, self.against, exchange) if self.against else None
+        comparison = Comparison(exchange.fields, old, new, ask_target, ask_against, self.tolerance)
+        return Judged(exchange, old, new, comparison.verdict())
 
-        def is_near_tie() -> bool:
-            body = ties.with_alternatives(exchange)
-            if body is None:
-                return False
-            return ties.is_near_tie(old, _send(self.target, Request(body)), self.tolerance)
-
-        return Result(exchange, old, new, streams, compare.compare(fields, old, new, is_near_tie))
-
-    def run(self, exchanges: Iterable[Exchange], concurrency: int) -> Iterator[Result]:
-        pending: collections.deque[Future[Result]] = collections.deque()
-        pool = ThreadPoolExecutor(concurrency)
-        try:
-            for exchange in exchanges:
-                pending.append(pool.submit(self._replay, exchange))
-                if len(pending) >= _AHEAD * concurrency:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+    def _judge_lines(self, exchange: Exchange, old: Reply | None, new: Reply) -> list[Judged]:
+        asked, now = exchange.lines, _lines(new)
+        was = _lines(old) if old else [None] * len(now)
+        if len(asked) == len(was) == len(now):
+            return [self._judge(*line) for line in zip(asked, was, now, strict=True)]
+        if len(was) == len(now) or len(asked) == 1 or (old and old.status != 200):
+            return [self._judge(exchange, old, new)]  # it was not answered line by line
+        verdict = Verdict(Outcome.DIFFERENT, "the reply has another number of lines")
+        return [Judged(exchange, old, new, verdict)]

@@ -1,47 +1,64 @@
 """Tells a near tie between two tokens from a real difference.
 
 Rounding differs between batches, GPUs and releases, and that can turn a greedy choice between two
-tokens of almost equal score. Every later token then differs too. So the request is sent once more,
-asking for alternatives, to see whether the old reply's token was about as likely as the new one's.
+tokens of almost equal score. Every later token then differs too. Other weights can also put the old
+token second, so the old side's scores must agree as well, up to and including that token.
 """
 
-import json
+from slotwise.common.types import Json
+from slotwise.replay.content import Tokens
+from slotwise.replay.differences import MAX_LOGPROB_DRIFT
 
-from slotwise.replay.capture import Exchange
-from slotwise.replay.replies import Reply
-
-_ALTERNATIVES = 5
-_MOST_DRIFT = 0.25  # of a logprob before the tie; more than that is another model
+ALTERNATIVES = 5
 
 
-def with_alternatives(exchange: Exchange) -> bytes | None:
-    """Return the request as a whole one that asks for alternatives, if its schema has them."""
-    fields = {name: value for name, value in exchange.fields.items() if name != "parameters"}
-    for name in ("stream", "stream_options", "logprobs"):
-        fields.pop(name, None)
+def asking_for_scores(fields: Json, alternatives: int) -> Json | None:
+    """Return the changes that make a request whole and scored, if its schema has scores.
+
+    None removes a field.
+    """
+    whole = {"stream": None, "stream_options": None}
     if "inputs" in fields:
-        fields.update(details=True, top_n_tokens=_ALTERNATIVES)
-    elif "messages" in fields:
-        fields.update(logprobs=True, top_logprobs=_ALTERNATIVES)
-    elif "prompt" in fields:
-        fields.update(logprobs=_ALTERNATIVES)
-    else:
-        return None
-    return json.dumps(fields).encode()
+        return {**whole, "details": True, "top_n_tokens": alternatives or None}
+    if "messages" in fields:
+        return {**whole, "logprobs": True, "top_logprobs": alternatives or None}
+    if "prompt" in fields:
+        return {**whole, "logprobs": max(alternatives, 1)}
+    return None
 
 
-def is_near_tie(old: Reply, again: Reply, tolerance: float) -> bool:
-    """`again` is the new target's reply with alternatives."""
-    if again.status != 200 or len(old.texts) != 1 or len(again.texts) != 1:
+def _parting(text: str, tokens: Tokens) -> tuple[int, str]:
+    """Return the position of the first token that `text` lacks, and the text from there on."""
+    for position, token in enumerate(tokens):
+        if not text.startswith(token.text):
+            return position, text
+        text = text[len(token.text) :]
+    return len(tokens), text
+
+
+def is_near_tie(
+    texts: tuple[str, str], scored: tuple[str, Tokens], old_tokens: Tokens, tolerance: float
+) -> bool:
+    """`scored` is a further reply of the target. It may have gone either way at the tie."""
+    scored_text, tokens = scored
+    generated = "".join(token.text for token in tokens)
+    echo = scored_text.removesuffix(generated) if scored_text.endswith(generated) else ""
+    if texts[0] == texts[1] or not all(text.startswith(echo) for text in texts):
         return False
-    generated = "".join(token.text for token in again.tokens)
-    rest = old.texts[0].removeprefix(again.texts[0].removesuffix(generated))  # less any echo
-    for position, token in enumerate(again.tokens):
-        before = old.tokens[position].logprob if position < len(old.tokens) else None
-        if before is not None and abs(before - (token.logprob or 0)) > _MOST_DRIFT:
-            return False
-        if not rest.startswith(token.text):
-            least = (token.logprob or 0) - tolerance
-            return any(text and rest.startswith(text) and at >= least for text, at in token.top)
-        rest = rest[len(token.text) :]
-    return bool(again.tokens) and not rest  # this time it gave the old reply
+    partings = [_parting(text[len(echo) :], tokens) for text in texts if text != scored_text]
+    position = min(at for at, _ in partings)
+    rests = [rest for at, rest in partings if at == position]
+    # If both texts leave the scored one at the same token, it does not show why they differ.
+    if position == len(tokens) or len(rests) > 1:
+        return False
+    chosen = tokens[position]
+    if chosen.logprob is None or not chosen.top:
+        return False
+    near = max(logprob for _, logprob in chosen.top) - tolerance
+    rivals = tuple(text for text, logprob in chosen.top if text and logprob >= near)
+    if chosen.logprob < near or not rests[0].startswith(rivals):
+        return False
+    return all(
+        old.logprob is None or abs(old.logprob - (new.logprob or 0)) <= MAX_LOGPROB_DRIFT
+        for old, new in zip(old_tokens, tokens[: position + 1], strict=False)
+    )

@@ -1,0 +1,1 @@
+"""What `replay` and `batch` share: reading JSON Lines, and sending many requests."""
