@@ -19,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install serve serve-djl lint docs bench fuzz soak test test-main test-long test-gpu-runner \
 	test-newest-transformers test-quick test-matrix test-families test-parallel test-gpu \
-	test-trtllm test-trtllm-gpu
+	test-trtllm test-trtllm-gpu test-million-rows
 
 install: $(VENV)/serve.ok
 
@@ -55,6 +55,9 @@ test-families: $(LMI_VLLM)/installed
 
 test-parallel: $(VENV)/vllm.ok
 	$(BIN)/pytest tests/trials/one_host.py tests/trials/two_hosts.py $(ARGS)
+
+test-million-rows: $(VENV)/dev.ok
+	$(BIN)/pytest -s tests/trials/million_rows.py $(ARGS)
 
 soak: $(VENV)/vllm.ok $(DJL)
 	$(BIN)/pytest tests/trials/thousand_adapters.py tests/trials/soak.py $(ARGS)

@@ -24,6 +24,7 @@ COMMANDS = {
     "invoke": """--chat --stream --adapter --request-id --extra-inputs --component --region
         --api-key""",
     "replay": "--against --concurrency --tolerance --report --output --region --api-key",
+    "batch": "--output --concurrency --retry-seconds --region --api-key",
     "remove": "--region",
     "adapters": "",
 }

@@ -7,6 +7,7 @@ import typer
 
 import slotwise
 from slotwise.cli import adapters
+from slotwise.cli.batch import batch
 from slotwise.cli.check import check
 from slotwise.cli.deploy import deploy
 from slotwise.cli.invoke import invoke
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks show local variables, secrets among them
 )
-for command in (check, serve, package, deploy, invoke, replay, remove):
+for command in (check, serve, package, deploy, invoke, replay, batch, remove):
     app.command()(command)
 app.add_typer(adapters.app, name="adapters")
 

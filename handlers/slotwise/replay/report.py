@@ -81,7 +81,7 @@ def _example(example: Example, is_open: bool) -> str:
             note += f"of which the last {shared} are shown."
     return (
         f"<details{' open' if is_open else ''}><summary>{escape(example.where)}</summary>"
-        f'Request<pre>{escape(example.request)}</pre>{note}'
+        f"Request<pre>{escape(example.request)}</pre>{note}"
         f'<div class="pair">{panes}</div></details>'
     )
 

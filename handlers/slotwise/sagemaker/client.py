@@ -20,23 +20,24 @@ class Request(NamedTuple):
     content_type: str = "application/json"
     streams: bool = False
     inference_id: str | None = None
+    route: str = "/invocations"  # it applies only to a target that has a `base_url`
 
 
 class RefusedError(LoadError):
     """The server answered, but not with 200."""
 
-    def __init__(self, message: str, status: int, body: bytes) -> None:
+    def __init__(self, message: str, status: int, body: bytes, retry_after: str | None) -> None:
         super().__init__(message)
-        self.status, self.body = status, body
+        self.status, self.body, self.retry_after = status, body, retry_after
 
 
-def refusal(status: int, body: bytes) -> RefusedError:
+def refusal(status: int, body: bytes, retry_after: str | None = None) -> RefusedError:
     try:
         reason = error_of(json.loads(body))
-    except ValueError:
+    except (ValueError, RecursionError):
         reason = None
     message = f"the server answered {status}: {reason or body.decode(errors='replace')}"
-    return RefusedError(message, status, body)
+    return RefusedError(message, status, body, retry_after)
 
 
 def is_url(target: str) -> bool:
@@ -47,6 +48,16 @@ def is_url(target: str) -> bool:
     return False
 
 
+def base_url(target: str) -> str | None:
+    """Return the URL that routes are added to, unless the target is one route or an endpoint."""
+    if not is_url(target):
+        return None
+    url = target.rstrip("/")
+    if url.endswith("/v1") or not urlsplit(url).path:
+        return url.removesuffix("/v1")
+    return None
+
+
 class Client(Protocol):
     def send(self, request: Request) -> Iterator[bytes]:
         """Raise RefusedError or, if there is no answer, LoadError. Threads may share a client."""
@@ -54,22 +65,31 @@ class Client(Protocol):
 
 class _UrlClient:
     def __init__(self, http: Any, url: str) -> None:
-        self._http = http
-        self._url = url if urlsplit(url).path.strip("/") else url.rstrip("/") + "/invocations"
+        self._http, self._url, self._base = http, url, base_url(url)
 
     def send(self, request: Request) -> Iterator[bytes]:
         import httpx
 
         headers = {"Content-Type": request.content_type}
+        url = self._base + request.route if self._base else self._url
         try:
-            with self._http.stream(
-                "POST", self._url, content=request.body, headers=headers
-            ) as reply:
+            with self._http.stream("POST", url, content=request.body, headers=headers) as reply:
                 if reply.status_code != 200:
-                    raise refusal(reply.status_code, reply.read())
+                    raise refusal(reply.status_code, reply.read(), reply.headers.get("Retry-After"))
                 yield from reply.iter_bytes()
-        except httpx.HTTPError as error:
-            raise LoadError(f"the request to {self._url} failed: {error}") from None
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise LoadError(f"the request to {url} failed: {error}") from None
+
+
+def _sagemaker_failure(error: Any) -> LoadError:
+    """SageMaker's own refusals have a status only if it is busy, or the body is too large."""
+    http, message = error.response.get("ResponseMetadata", {}), f"AWS: {error}"
+    is_throttled = error.response.get("Error", {}).get("Code") == "ThrottlingException"
+    status = 429 if is_throttled else http.get("HTTPStatusCode")
+    if status not in (413, 429, 503):
+        return LoadError(message)
+    retry_after = http.get("HTTPHeaders", {}).get("retry-after")
+    return RefusedError(message, status, message.encode(), retry_after)
 
 
 class _EndpointClient:
@@ -97,7 +117,9 @@ class _EndpointClient:
             raise refusal(
                 error.response.get("OriginalStatusCode", 424), original.encode()
             ) from None
-        except (BotoCoreError, ClientError, HTTPError) as error:
+        except ClientError as error:
+            raise _sagemaker_failure(error) from None
+        except (BotoCoreError, HTTPError) as error:
             raise LoadError(f"AWS: {error}") from None
 
 

@@ -37,6 +37,7 @@ class Reply:
     body: bytes
     seconds: float = 0.0
     first_seconds: float = 0.0  # to the first byte
+    retry_after: str | None = None  # the header of a refusal
 
     @property
     def _is_sse(self) -> bool:

@@ -1,6 +1,10 @@
-"""Sends requests, several at a time, and keeps their order. It knows nothing of comparing."""
+"""Sends requests, several at a time, on threads.
+
+Unlike an executor's, a ThreadPool's threads are daemons, so Ctrl-C does not wait for slow replies.
+"""
 
 import collections
+import queue
 import time
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.pool import AsyncResult, ThreadPool
@@ -24,7 +28,7 @@ def send(client: Client, request: Request) -> Reply:
             first = first or time.perf_counter() - began
             parts.append(part)
     except RefusedError as error:
-        return Reply(error.status, error.body)
+        return Reply(error.status, error.body, retry_after=error.retry_after)
     except LoadError as error:
         return Reply(NO_ANSWER, masked("", error).encode())
     return Reply(200, b"".join(parts), time.perf_counter() - began, first)
@@ -35,7 +39,6 @@ def in_order(
 ) -> Iterator[Done]:
     """Map `work` over `items` on threads, reading only a few items ahead."""
     pending: collections.deque[AsyncResult[Done]] = collections.deque()
-    # Unlike an executor's, these threads are daemons, so Ctrl-C does not wait for slow replies.
     with ThreadPool(concurrency) as pool:
         for item in items:
             pending.append(pool.apply_async(work, (item,)))
@@ -43,3 +46,27 @@ def in_order(
                 yield pending.popleft().get()
         while pending:
             yield pending.popleft().get()
+
+
+def as_completed(
+    work: Callable[[Item], Done], items: Iterable[Item], concurrency: int
+) -> Iterator[Done]:
+    """Map `work` over `items` on threads. At most `concurrency` are begun and not yet yielded."""
+    finished: queue.SimpleQueue[Done | BaseException] = queue.SimpleQueue()
+
+    def take() -> Done:
+        result = finished.get()
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+    running = 0
+    with ThreadPool(concurrency) as pool:
+        for item in items:
+            pool.apply_async(work, (item,), callback=finished.put, error_callback=finished.put)
+            running += 1
+            if running == concurrency:
+                yield take()
+                running -= 1
+        for _ in range(running):
+            yield take()
