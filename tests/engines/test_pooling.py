@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,27 +11,17 @@ import transformers
 
 from slotwise.common.errors import LoadError
 from tests.support import models
+from tests.support import sentence_models as built
 from tests.support.deployments import ENGINES, deploy
+from tests.support.sentence_models import bert
 
 pytestmark = pytest.mark.slow
+VLLM_IN_LONG_TESTS = pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.long])
 TEXTS = ["One", "A MUCH longer text than that", "two words", "twenty-nine bytes of this text"]
 
 
 def near(got, expected):
     np.testing.assert_allclose(got, expected, atol=1e-3, rtol=0)
-
-
-def bert(folder, auto=transformers.AutoModel, **changes):
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-    config = transformers.BertConfig(
-        vocab_size=264, num_attention_heads=2, initializer_range=0.2, **sizes, **changes
-    )
-    torch.manual_seed(1)
-    auto.from_config(config).save_pretrained(folder)
-    tokenizer = models.byte_tokenizer()
-    tokenizer.pad_token, tokenizer.chat_template = "<end>", None
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
 def sentence_model(base, folder, mode, dense=False, lower_case=False):
@@ -45,16 +36,16 @@ def sentence_model(base, folder, mode, dense=False, lower_case=False):
     base(folder)
     kinds = {"": "Transformer", "1_Pooling": "Pooling"}
     flags = {"pooling_mode_mean_tokens": False, **{f"pooling_mode_{m}": True for m in mode.split()}}
-    write("1_Pooling/config.json", {"word_embedding_dimension": 32, **flags})
+    write("1_Pooling/config.json", {"word_embedding_dimension": 64, **flags})
     write("sentence_bert_config.json", {"max_seq_length": 40, "do_lower_case": lower_case})
     if dense:
         kinds.update({"2_Dense": "Dense", "3_Normalize": "Normalize"})
         tanh = "torch.nn.modules.activation.Tanh"
         write(
             "2_Dense/config.json",
-            {"in_features": 32, "out_features": 8, "activation_function": tanh},
+            {"in_features": 64, "out_features": 8, "activation_function": tanh},
         )
-        weights = {"linear.weight": torch.randn(8, 32) / 6, "linear.bias": torch.randn(8)}
+        weights = {"linear.weight": torch.randn(8, 64) / 6, "linear.bias": torch.randn(8)}
         save_file(weights, folder / "2_Dense" / "model.safetensors")
     modules = [
         {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
@@ -75,7 +66,7 @@ def sentence_model(base, folder, mode, dense=False, lower_case=False):
     ids=lambda files: files["mode"],
 )
 async def test_embeddings_follow_the_models_files(tmp_path, files):
-    texts = [*TEXTS, "x" * 50]
+    texts = [*TEXTS, "x" * 50, "ΟΔΟΣ"]
     expected = sentence_model(bert, tmp_path / "base", **files).encode(texts)
     async with deploy(tmp_path / "model", "torch", tmp_path / "base", {}, task="embed") as local:
         near((await local.ask({"inputs": texts, "truncate": True})).json, expected)
@@ -118,7 +109,10 @@ def last_state(base, text, adapter):
 
 
 BAD = [
-    ({"input": [[9999]]}, 400, "each token id in input"),
+    ({"input": [[models.BOS, 9999, models.EOS]]}, 400, "each token id in input"),
+    ({"input": [[15339, 1917]]}, 400, "check_embedding_ctx_length=False"),
+    ({"input": "a", "prompt_name": "nothing"}, 400, "prompt_name must be one of"),
+    ({"input": "a", "input_type": "image"}, 400, "input_type must be one of"),
     ({"input": []}, 400, "input has 0 items"),
     ({"input": ["a"] * 2049}, 400, "1 to 2048"),
     ({"input": ["a", 1.5]}, 400, "input[1] must be"),
@@ -133,15 +127,47 @@ BAD = [
 ]
 
 
+@pytest.mark.parametrize("engine", ["torch", VLLM_IN_LONG_TESTS])
+async def test_a_model_without_the_files_gives_its_last_state(tiny, tmp_path, engine):
+    """Its tokenizer has a chat template, which LMI does not use for embeddings."""
+    async with deploy(tmp_path, engine, tiny.base, {"a": tiny.a}, task="embed") as local:
+        answer = await local.ask({"inputs": TEXTS[:2], "adapters": ["a", ""]})
+    near(
+        answer.json,
+        [last_state(tiny.base, TEXTS[0], tiny.a), last_state(tiny.base, TEXTS[1], None)],
+    )
+
+
 @pytest.mark.parametrize("engine", ENGINES)
-async def test_adapters_share_a_batch_with_bad_requests_among_them(tiny, tmp_path, engine):
+async def test_adapters_of_a_model_with_a_template_among_bad_requests(tiny, tmp_path, engine):
+    """The files are in the newest form, whose pooling some releases of vLLM cannot read."""
+    from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling
+
+    base = built.save_tokenizer(
+        shutil.copytree(tiny.base, tmp_path / "base"), built.EMBEDDER_TEMPLATE
+    )
+    layers = [Pooling(models.HIDDEN, "mean"), Dense(models.HIDDEN, 128), Normalize()]
+    model = built.embedder(base, tmp_path / "saved", layers, prompts={"query": "Find it"})
+    for name in ("config.json", "model.safetensors"):  # so that its layers have the adapters' names
+        shutil.copy(base / name, tmp_path / "saved")
     names, adapters = ["a", "", "b", "a"], {"a": tiny.a, "b": tiny.b}
-    async with deploy(tmp_path, engine, tiny.base, adapters, task="feature-extraction") as local:
-        good = [{"inputs": TEXTS, "adapters": names}, {"inputs": TEXTS, "model": "b"}]
+    good = [
+        {"inputs": TEXTS, "adapters": names},
+        {"inputs": TEXTS, "model": "b", "input_type": "query"},
+    ]
+    async with deploy(
+        tmp_path / "model", engine, tmp_path / "saved", adapters, task="embed"
+    ) as local:
         mixed, of_b, *bad = await asyncio.gather(*map(local.ask, [*good, *(b[0] for b in BAD)]))
-        assert local.metric("slotwise_prompt_tokens_total", adapter="b") == len("".join(TEXTS)) + 4
-    pairs = zip(TEXTS, names, strict=True)
-    near(mixed.json, [last_state(tiny.base, text, adapters.get(name)) for text, name in pairs])
-    near(of_b.json, [last_state(tiny.base, text, tiny.b) for text in TEXTS])
+        tokens = local.metric("slotwise_prompt_tokens_total", adapter="b")
+
+    def adapted(name):
+        loaded = models.load(tiny.base, adapters.get(name))
+        model[0].model = loaded.get_base_model().model if name else loaded.model
+        return model
+
+    near(mixed.json, [adapted(name).encode(text) for text, name in zip(TEXTS, names, strict=True)])
+    near(of_b.json, adapted("b").encode_query(TEXTS))
+    assert tokens == model.preprocess(TEXTS, prompt="Find it", task="query")["attention_mask"].sum()
     for answer, (_, status, message) in zip(bad, BAD, strict=True):
         assert answer.status == status and message in answer.error

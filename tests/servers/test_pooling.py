@@ -50,13 +50,14 @@ def test_embeddings(tmp_path, where):
         if server.host == "djl":  # it has no such route, and /invocations takes any path below it
             client = client.with_options(base_url=f"{server.url}/invocations")
         embed = functools.partial(client.embeddings.create, model="lmi")
-        sdk, by_ids, lmi, one, too_long = together(
+        sdk, by_ids, lmi, one, too_long, foreign = together(
             [
                 lambda: embed(input=TEXTS),
                 lambda: embed(input=token_ids, encoding_format="float"),
                 lambda: post(server, {"inputs": [*TEXTS, LONG], "truncate": True}),
                 lambda: post(server, {"inputs": TEXTS[0]}),
                 lambda: post(server, {"inputs": ["Hi", LONG]}),
+                lambda: post(server, {"input": [[15339, 1917]]}),  # tiktoken's "hello world"
             ]
         )
         short = embed(input=TEXTS[0], dimensions=32).data[0].embedding
@@ -68,6 +69,7 @@ def test_embeddings(tmp_path, where):
     near(one.json, expected[:1])
     near(short, expected[0, :32] / np.linalg.norm(expected[0, :32]))
     assert too_long.status == 400 and "inputs[1] is 1202 tokens long" in too_long.error
+    assert foreign.status == 400 and "check_embedding_ctx_length=False" in foreign.error
 
 
 @pytest.mark.parametrize("where", [WHERE[0], deployment("djl", "rolling", "vllm", long=True)])

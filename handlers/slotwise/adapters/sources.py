@@ -53,6 +53,8 @@ def _wanted(sizes: Mapping[str, int], rules: Rules) -> list[str]:
     if weights is None:
         raise BadAdapterError(f"it has no {' or '.join(WEIGHTS)}")
     names = [CONFIG, weights, *(name for name in (*TEMPLATE_FILES, "model.py") if name in sizes)]
+    if "modules.json" in sizes:  # an engine that pools refuses an adapter that has one
+        names.append("modules.json")
     if "model.py" in sizes and rules.with_helpers:
         others = sorted(sizes.keys() - {*names, "", ".", ".."})
         names += [name for name in others if sizes[name] < _MOST_HELPER_BYTES]

@@ -2,10 +2,10 @@
 
 import dataclasses
 import itertools
-import threading
 from collections.abc import Callable
 
 from slotwise.admission.options import OptionChecker
+from slotwise.admission.pooled_tokens import Encoded, JobTokenizer, SharedTokenizer
 from slotwise.admission.prompts import check_token_ids, too_long
 from slotwise.common.checks import integer, wrong
 from slotwise.common.context import RequestContext
@@ -17,8 +17,6 @@ _TEXTS_A_TURN = 64  # at the tokenizer, so that a large request does not keep ot
 # A tokenizer may drop blanks, or make one token of a long word. So characters are bounded loosely.
 _CHARACTERS_A_TOKEN = 64
 
-_Encoded = tuple[list[int], list[int] | None]  # token ids, and for a pair their type ids
-
 
 class PoolAdmission:
     """`admit` may run on several threads at once."""
@@ -26,7 +24,7 @@ class PoolAdmission:
     def __init__(self, info: EngineInfo, new_key: Callable[[RequestContext], str]) -> None:
         self._info, self._new_key = info, new_key
         self._options = OptionChecker(info)
-        self._lock = threading.Lock()  # transformers reconfigures a tokenizer on each call
+        self._tokenizer = SharedTokenizer(info.tokenizer) if info.pooling else None
 
     def admit(
         self,
@@ -41,8 +39,8 @@ class PoolAdmission:
         if job.dimensions is not None:
             integer(1)("dimensions", job.dimensions)
         sequences = []
-        for index, (token_ids, type_ids) in enumerate(self._encode(job)):
-            self._check_tokens(index, token_ids)
+        for index, encoded in enumerate(self._encode(job)):
+            self._check_tokens(index, encoded)
             adapter = adapters[index % len(adapters)]
             if len(adapters) > 1:
                 context = dataclasses.replace(context, adapter=adapter.name if adapter else None)
@@ -50,13 +48,14 @@ class PoolAdmission:
                 Sequence(
                     self._new_key(context),
                     context,
-                    token_ids,
+                    encoded.token_ids,
                     max_tokens=0,
                     adapter=adapter,
                     priority=options.get("priority", 0),
                     cache_salt=options.get("cache_salt") or None,
                     trace_headers=envelope.trace_context,
-                    type_ids=type_ids,
+                    type_ids=encoded.type_ids,
+                    pool_from=encoded.pool_from,
                 )
             )
         return sequences
@@ -70,62 +69,43 @@ class PoolAdmission:
             raise wrong("truncate_to", "at least 1, or -1 for what fits", job.truncate_to)
         return min(job.truncate_to, self._info.context_length)
 
-    def _encode(self, job: PoolJob) -> list[_Encoded]:
-        keep, encoded = self._kept_tokens(job), []
-        for kind, group in itertools.groupby(job.prompts, type):
+    def _encode(self, job: PoolJob) -> list[Encoded]:
+        assert self._tokenizer and self._info.pooling
+        keep = self._kept_tokens(job)
+        tokenizer = JobTokenizer(self._tokenizer, self._info.pooling, job, keep)
+        encoded: list[Encoded] = []
+        for _, group in itertools.groupby(job.prompts, type):
             while prompts := list(itertools.islice(group, _TEXTS_A_TURN)):
-                if kind is Tokens:
-                    encoded += [self._given(job, p, keep) for p in prompts if type(p) is Tokens]
-                else:
-                    texts = [p for p in prompts if not isinstance(p, Tokens)]
-                    encoded += self._tokenise(job, texts, keep, len(encoded))
+                encoded += self._encode_group(job, tokenizer, prompts, len(encoded))
                 for index in range(len(encoded) - len(prompts), len(encoded)):
-                    self._check_length(index, len(encoded[index][0]), keep)
+                    self._check_length(index, len(encoded[index].token_ids), keep)
         return encoded
 
-    def _given(self, job: PoolJob, prompt: Tokens, keep: int | None) -> _Encoded:
-        ids = prompt.ids
-        if keep:
-            ids = ids[:keep] if job.truncate_keeps_start else ids[-keep:]
-        check_token_ids(ids, self._info.vocab_size)
-        return ids, None
-
-    def _text(self, job: PoolJob, index: int, text: str) -> str:
-        most = self._info.context_length * _CHARACTERS_A_TOKEN
-        if len(text) > most:
-            if job.truncate_to is None:
-                raise self._too_long(index, f"{len(text)} characters")
-            text = text[:most] if job.truncate_keeps_start else text[-most:]
-        assert self._info.pooling
-        return text.lower() if self._info.pooling.lower_case else text
-
-    def _tokenise(
-        self, job: PoolJob, prompts: list[Text | Pair], keep: int | None, start: int
-    ) -> list[_Encoded]:
-        """The tokenizer truncates, because it knows which special tokens must stay."""
-        texts: list[str | tuple[str, str]] = []
+    def _encode_group(
+        self, job: PoolJob, tokenizer: JobTokenizer, prompts: list[Text | Tokens | Pair], start: int
+    ) -> list[Encoded]:
+        """The prompts are of one kind, and `start` is the first one's index in the job."""
+        given, inputs = [], []
         for index, prompt in enumerate(prompts, start):
-            if isinstance(prompt, Text):
-                texts.append(self._text(job, index, prompt.text))
+            if isinstance(prompt, Tokens):
+                ids = tokenizer.given(index, prompt.ids)
+                check_token_ids(ids, self._info.vocab_size)
+                given.append(Encoded(ids))
             else:
-                first, second = (self._text(job, index, t) for t in (prompt.first, prompt.second))
-                texts.append((first, second))
-        tokenizer = self._info.tokenizer
-        with self._lock:
-            tokenizer.truncation_side = "right" if job.truncate_keeps_start else "left"
-            special = tokenizer.num_special_tokens_to_add(pair=isinstance(prompts[0], Pair))
-            if keep and job.add_special_tokens and keep <= special:
-                raise wrong("truncate_to", f"above the {special} special tokens", keep)
-            batch = tokenizer(
-                texts,
-                add_special_tokens=job.add_special_tokens,
-                truncation=keep is not None,
-                max_length=keep,
-                return_attention_mask=False,
-                verbose=False,
-            )
-        type_ids = batch.get("token_type_ids") if isinstance(prompts[0], Pair) else None
-        return list(zip(batch["input_ids"], type_ids or [None] * len(texts), strict=True))
+                texts = [prompt.text] if isinstance(prompt, Text) else [prompt.first, prompt.second]
+                # max_document_tokens keeps a document's start, whatever side truncation takes.
+                keeps_start = tokenizer.keeps_start or bool(job.max_document_tokens)
+                inputs.append(tuple(self._bounded(job, index, text, keeps_start) for text in texts))
+        return given or tokenizer.encode(inputs)
+
+    def _bounded(self, job: PoolJob, index: int, text: str, keeps_start: bool) -> str:
+        """Spare the tokenizer a text that is far too long."""
+        limit = self._info.context_length * _CHARACTERS_A_TOKEN
+        if len(text) <= limit:
+            return text
+        if job.truncate_to is None and not job.max_document_tokens:
+            raise self._too_long(index, f"{len(text)} characters")
+        return text[:limit] if keeps_start else text[-limit:]
 
     def _too_long(self, index: int, size: str) -> RequestError:
         limit = self._info.context_length
@@ -136,8 +116,9 @@ class PoolAdmission:
         if length > (keep or self._info.context_length):
             raise self._too_long(index, f"{length} tokens")
 
-    def _check_tokens(self, index: int, ids: list[int]) -> None:
-        if not ids:
+    def _check_tokens(self, index: int, encoded: Encoded) -> None:
+        ids = encoded.token_ids
+        if len(ids) <= encoded.pool_from:
             raise RequestError(f"prompt[{index}] has no tokens", param="prompt")
         if max(ids) >= self._info.vocab_size:
             raise RequestError(f"prompt[{index}] has a token that the model lacks", param="prompt")

@@ -37,6 +37,8 @@ def _hub_adapter(settings: Settings) -> Path | None:
     if has("config.json") or not has(peft.ADAPTER_CONFIG):
         return None
     wanted = ["adapter_*", "chat_template.*", "tokenizer_config.json"]
+    if settings.pools:  # the tokenizer and the modules that sentence-transformers saves beside it
+        wanted += ["*.json", "*.txt", "*.model", "[0-9]*_*/*"]
     return Path(
         snapshot_download(settings.model, revision=settings.revision, allow_patterns=wanted)
     )

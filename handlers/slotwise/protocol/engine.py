@@ -116,6 +116,7 @@ class Sequence:
     hints: Json = field(default_factory=dict)  # from the engine's chat renderer, for the engine
     media: Any = None  # the prompt's pictures, as the engine's chat renderer prepared them
     type_ids: list[int] | None = None  # which text of a pair each token is from
+    pool_from: int = 0  # the tokens before this one are left out of an embedding's pooling
 
     @property
     def prompt_length(self) -> int:
@@ -165,7 +166,13 @@ class PoolingInfo:
     activation: Literal["normalize", "sigmoid", "softmax"]
     activates: bool
     labels: abc.Sequence[str] = ()
-    lower_case: bool = False
+    forced_activates: bool | None = None  # option.normalize, which a request may override
+    truncate_dim: int | None = None  # how many of an embedding's first values are kept by default
+    prompts: Mapping[str, str] = field(default_factory=dict)  # put before a text, by name
+    default_prompt_name: str | None = None
+    skips_prompt: bool = False  # whether such a prompt's tokens are left out of the pooling
+    # Renders one text or a pair, given such a prompt and a task ("query", "document" or None).
+    template: Callable[[abc.Sequence[str], str, str | None], str] | None = None
 
 
 @dataclass(frozen=True, slots=True)

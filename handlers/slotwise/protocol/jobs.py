@@ -113,7 +113,10 @@ class PoolJob:
     activates: bool | None = None
     add_special_tokens: bool = True
     truncate_to: int | None = None  # as for a GenerateJob
-    truncate_keeps_start: bool = True
+    truncate_keeps_start: bool | None = None  # None is the tokenizer's own side
+    max_document_tokens: int | None = None  # a pair's second text is first cut to this
+    prompt_name: str | None = None  # of one of the model's prompts; "" is none
+    input_type: str | None = None  # what the texts are, such as "query"
     options: Json = field(default_factory=dict)  # priority and cache_salt
     timeout: float | None = None
     spellings: dict[str, str] = field(default_factory=dict)

@@ -6,7 +6,7 @@ import numpy as np
 
 from slotwise.common.checks import wrong
 from slotwise.common.errors import RequestError
-from slotwise.protocol.engine import Engine, Sequence
+from slotwise.protocol.engine import Engine, PoolingInfo, Sequence
 from slotwise.protocol.events import Finished, FinishReason, Output, PromptFacts
 from slotwise.protocol.jobs import PoolJob
 from slotwise.service.generation import Emit
@@ -55,12 +55,19 @@ class Pooling:
         self.first_token_at = time.monotonic()
         if not np.isfinite(vector).all():
             raise RequestError("the model's output for this request is not finite", 500)
-        if self._dimensions:
-            if self._dimensions > len(vector):
-                raise wrong("dimensions", f"at most the model's {len(vector)}", self._dimensions)
-            vector = vector[: self._dimensions]
-        pooling = engine.info.pooling
-        assert pooling
-        if pooling.activates if self._activates is None else self._activates:
+        assert engine.info.pooling
+        self.output.vector = self._finish(vector, engine.info.pooling)
+        self.output.finished = Finished(FinishReason.POOLED)
+
+    def _finish(self, vector: np.ndarray, pooling: PoolingInfo) -> np.ndarray:
+        if self._dimensions and self._dimensions > len(vector):
+            raise wrong("dimensions", f"at most the model's {len(vector)}", self._dimensions)
+        asked = pooling.forced_activates if self._activates is None else self._activates
+        size = self._dimensions or pooling.truncate_dim
+        # sentence-transformers normalises and then truncates, which leaves a length below 1.
+        # Whoever asks for dimensions or for normalising gets a length of 1.
+        if self._dimensions or asked:
+            vector = vector[:size]
+        if pooling.activates if asked is None else asked:
             vector = _activated(vector, pooling.activation)
-        self.output.vector, self.output.finished = vector, Finished(FinishReason.POOLED)
+        return vector[:size]

@@ -13,6 +13,8 @@ from slotwise.dialects.pooling import shared
 from slotwise.protocol.dialect import Parsed
 from slotwise.protocol.jobs import Pair, PoolJob
 
+_COHERE_ROUTE, _COHERE_DOCUMENT_TOKENS = "/v2/rerank", 4096
+
 
 def _document(index: int, item: Any) -> str:
     if isinstance(item, dict):
@@ -21,7 +23,7 @@ def _document(index: int, item: Any) -> str:
 
 
 class RerankDialect(Dialect):
-    routes = ("/v1/rerank", "/v2/rerank", "/rerank")
+    routes = ("/v1/rerank", _COHERE_ROUTE, "/rerank")
     tasks = ("rerank",)
 
     def claims(self, body: Json, headers: dict[str, str]) -> bool:
@@ -48,4 +50,9 @@ class RerankDialect(Dialect):
             return {**head, "results": results, "usage": shared.usage(tokens)}
 
         job = PoolJob([Pair(query, text) for text in documents], spellings={"prompt": "documents"})
+        # Cohere's API cuts long documents by itself, so its clients have no `truncate` to send.
+        usual = _COHERE_DOCUMENT_TOKENS if request.raw.route == _COHERE_ROUTE else None
+        job.max_document_tokens = fields.take("max_tokens_per_doc", integer(0, 2**31), usual)
+        if job.max_document_tokens:
+            job.truncate_to = -1
         return job, shared.PoolRenderer(self, request, write)

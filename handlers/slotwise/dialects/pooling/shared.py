@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 
 from slotwise.common import limits
-from slotwise.common.checks import anything, boolean, flag_or, integer, wrong
+from slotwise.common.checks import anything, boolean, flag_or, integer, string, wrong
 from slotwise.common.context import current_request
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
@@ -94,10 +94,14 @@ def read_texts(fields: Fields, name: str, pairs: bool = False) -> PoolJob:
 def read_pooling_fields(fields: Fields, job: PoolJob) -> None:
     """Read the fields that every schema of a PoolJob shares."""
     job.spellings["truncate_to"] = fields.spelling("truncate_prompt_tokens")
-    truncation = fields.take("truncate_prompt_tokens", _TRUNCATION, False)
-    if truncation is not False:
-        job.truncate_to = -1 if truncation is True else truncation
-    job.truncate_keeps_start = fields.take("truncation_side", SIDE) != "left"
+    truncation = fields.take("truncate_prompt_tokens", _TRUNCATION)
+    if isinstance(truncation, bool):
+        job.truncate_to = -1 if truncation else None
+    elif truncation is not None:
+        job.truncate_to = truncation
+    if side := fields.take("truncation_side", SIDE):
+        job.truncate_keeps_start = side != "left"
+    job.prompt_name = fields.take("prompt_name", string)
     job.add_special_tokens = fields.take("add_special_tokens", boolean, True)
     job.activates = fields.take("use_activation", boolean, job.activates)
     job.timeout = fields.take("timeout", TIMEOUT)
@@ -113,4 +117,5 @@ def read_pooling_fields(fields: Fields, job: PoolJob) -> None:
 
 def read_embedding_fields(fields: Fields, job: PoolJob) -> None:
     job.dimensions = fields.take("dimensions", integer(1))
+    job.input_type = fields.take("input_type", string)
     job.activates = fields.take("normalize", boolean)

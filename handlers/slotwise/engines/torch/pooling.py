@@ -15,8 +15,9 @@ import torch
 
 from slotwise.common.errors import RequestError, describe
 from slotwise.common.logs import log
-from slotwise.engines.sentence_files import read_sentence_files
-from slotwise.engines.torch.encoder import Encoder
+from slotwise.engines.sentence.files import read_sentence_files
+from slotwise.engines.sentence.info import vet_adapter
+from slotwise.engines.torch.encoder import Encoder, Row
 from slotwise.engines.torch.lora import Lora
 from slotwise.engines.torch.thread import Outbox, ThreadedEngine
 from slotwise.protocol.engine import EngineInfo, Sequence, Sink
@@ -100,7 +101,8 @@ class PoolBatch:
             self.lora.select(
                 [each.adapter.engine_id if each.adapter else None for each in sequences]
             )
-            vectors = self._encoder.run([(each.token_ids, each.type_ids) for each in sequences])
+            rows = [Row(each.token_ids, each.type_ids, each.pool_from) for each in sequences]
+            vectors = self._encoder.run(rows)
         except Exception as error:
             if self._encoder.device.type == "cuda":
                 torch.cuda.synchronize(self._encoder.device)  # it raises after a fault, for good
@@ -131,6 +133,7 @@ class PoolingEngine(ThreadedEngine[PoolBatch]):
             options=dict.fromkeys(("priority", "cache_salt")),
             model_config=encoder.config.to_dict(),
             pooling=encoder.pooling,
+            vet_adapter=functools.partial(vet_adapter, settings, encoder.pooling),
         )
         self.batch = PoolBatch(encoder, settings.batch_size, options.max_num_batched_tokens)
 

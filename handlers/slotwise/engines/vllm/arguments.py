@@ -54,8 +54,8 @@ def _values(settings: Settings) -> dict[str, Any]:
         values["scheduling_policy"] = "priority"
     return {
         **values,
-        **(pooling.arguments(settings) if settings.pools else {}),
         **settings.engine_args,
+        **(pooling.arguments(settings) if settings.pools else {}),
         **lmcache.prepare(settings, values["tensor_parallel_size"]),
         **(lora.arguments(settings) if settings.enable_lora else {}),
         **_worker_extension(settings),

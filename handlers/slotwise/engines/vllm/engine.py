@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import vllm
-from transformers import AutoTokenizer
 from vllm import envs
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine import exceptions
@@ -17,7 +16,6 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from slotwise.common.errors import EngineDeadError, LoadError, RequestError, describe
 from slotwise.common.logs import log
 from slotwise.engines.base import accepted, end_tokens, to_torch
-from slotwise.engines.sentence_files import pooling_info, read_sentence_files
 from slotwise.engines.vllm import arguments, chat, compat, lora, parallel, pooling, sampling
 from slotwise.engines.vllm.outputs import Reader
 from slotwise.engines.vllm.parsers import Parsers
@@ -41,7 +39,6 @@ class VllmEngine:
         config, tokenizer = llm.model_config, llm.renderer.tokenizer
         if config.runner_type != "generate" and not settings.pools:
             raise LoadError(f"this model does not generate text; set {POOLING_TASKS}")
-        self._pooling_task = pooling.task_of(settings)
         own = config.try_get_generation_config()
         defaults = dict(config.get_diff_sampling_param())
         defaults.update(
@@ -80,14 +77,8 @@ class VllmEngine:
             response_object=chat.response_object,
         )
         if settings.pools:
-            files = read_sentence_files(settings)
-            self.info.pooling = pooling_info(settings, files, config.hf_config)
-            # A copy of its own, because admission sets the side from which it truncates.
-            self.info.tokenizer = AutoTokenizer.from_pretrained(
-                config.tokenizer,
-                revision=config.tokenizer_revision,
-                trust_remote_code=settings.trust_remote_code,
-            )
+            self.pooler = pooling.Pooler(settings, config)
+            self.pooler.amend(self.info)
 
     async def _prompt(self, sequence: Sequence) -> Any:
         prompt: dict[str, Any] = {"cache_salt": sequence.cache_salt} if sequence.cache_salt else {}
@@ -152,13 +143,12 @@ class VllmEngine:
     async def pool(self, sequence: Sequence) -> np.ndarray:
         collector, output = None, None
         try:
-            params = pooling.pooling_params(sequence, self._pooling_task)
-            collector = await self._add(sequence, params)
+            collector = await self._add(*self.pooler.prepare(sequence))
             while not (output := await collector.get()).finished:
                 pass
             if getattr(output, "error", None) or not output.outputs.data.numel():
                 raise RequestError("vLLM ended the request without a result", 500)
-            return np.asarray(output.outputs.data.float().numpy()).reshape(-1)
+            return await self.pooler.finish(output.outputs.data, sequence)
         except Exception as error:
             raise self._failure(error, sequence, collector is not None) from None
         finally:
@@ -210,10 +200,10 @@ async def load(settings: Settings) -> VllmEngine:
     try:
         envs.enable_envs_cache()  # as its own processes do; else it reads a variable every token
         await compat.mend_cpu_runner(llm)
-        if settings.pools:
-            await pooling.check_task(settings, llm)
         refusal = await lora.guard_head(llm) if settings.enable_lora else None
         engine = VllmEngine(settings, llm, refusal)
+        if settings.pools:
+            await engine.pooler.check_task(llm)
         log.info(
             "vLLM %s: model runner %s; tokens come from its %s; "
             "adapters are checked against the %s; prompt logprobs are %s",
