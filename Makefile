@@ -19,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install serve serve-djl lint docs bench fuzz soak test test-main test-long test-gpu-runner \
 	test-newest-transformers test-quick test-matrix test-families test-parallel test-gpu \
-	test-trtllm test-trtllm-gpu test-million-rows
+	test-trtllm test-trtllm-gpu test-million-rows fuzz-sentence-models
 
 install: $(VENV)/serve.ok
 
@@ -66,6 +66,10 @@ fuzz: export SLOTWISE_FUZZ_MINUTES = $(MINUTES)
 fuzz: $(LMI_VLLM)/installed
 	$(BIN)/pytest tests/trials/fuzz.py $(ARGS)
 	$(ON_GPU_RUNNER) $(BIN)/pytest tests/trials/fuzz.py -m vllm $(ARGS)
+
+fuzz-sentence-models: export SLOTWISE_FUZZ_MINUTES = $(MINUTES)
+fuzz-sentence-models: $(VENV)/dev.ok
+	$(BIN)/pytest tests/trials/sentence_models.py $(ARGS)
 
 # In an environment that has a GPU and the engines to test. It adds only what is missing there.
 test-gpu:

@@ -24,7 +24,7 @@ def near(got, expected):
     np.testing.assert_allclose(got, expected, atol=1e-3, rtol=0)
 
 
-def sentence_model(base, folder, mode, dense=False, lower_case=False):
+def sentence_model(folder, mode, dense=False, lower_case=False, template=None):
     """Write the files in the form that most models on the hub have."""
     from safetensors.torch import save_file
     from sentence_transformers import SentenceTransformer
@@ -33,7 +33,7 @@ def sentence_model(base, folder, mode, dense=False, lower_case=False):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(json.dumps(value))
 
-    base(folder)
+    bert(folder, template=template)
     kinds = {"": "Transformer", "1_Pooling": "Pooling"}
     flags = {"pooling_mode_mean_tokens": False, **{f"pooling_mode_{m}": True for m in mode.split()}}
     write("1_Pooling/config.json", {"word_embedding_dimension": 64, **flags})
@@ -60,14 +60,15 @@ def sentence_model(base, folder, mode, dense=False, lower_case=False):
     [
         {"mode": "cls_token", "lower_case": True},
         {"mode": "mean_tokens", "dense": True},
-        {"mode": "max_tokens cls_token lasttoken"},
+        # Files of this age do not ask for the tokenizer's template.
+        {"mode": "max_tokens cls_token lasttoken", "template": built.EMBEDDER_TEMPLATE},
         {"mode": "weightedmean_tokens mean_sqrt_len_tokens"},
     ],
     ids=lambda files: files["mode"],
 )
 async def test_embeddings_follow_the_models_files(tmp_path, files):
     texts = [*TEXTS, "x" * 50, "ΟΔΟΣ"]
-    expected = sentence_model(bert, tmp_path / "base", **files).encode(texts)
+    expected = sentence_model(tmp_path / "base", **files).encode(texts)
     async with deploy(tmp_path / "model", "torch", tmp_path / "base", {}, task="embed") as local:
         near((await local.ask({"inputs": texts, "truncate": True})).json, expected)
         assert "the limit is 40 tokens" in (await local.ask({"inputs": texts})).error
@@ -109,8 +110,8 @@ def last_state(base, text, adapter):
 
 
 BAD = [
-    ({"input": [[models.BOS, 9999, models.EOS]]}, 400, "each token id in input"),
-    ({"input": [[15339, 1917]]}, 400, "check_embedding_ctx_length=False"),
+    ({"input": [[models.BOS, 9999, models.EOS]], "prompt_name": ""}, 400, "each token id in input"),
+    ({"input": [[15339, 1917]], "prompt_name": ""}, 400, "check_embedding_ctx_length=False"),
     ({"input": "a", "prompt_name": "nothing"}, 400, "prompt_name must be one of"),
     ({"input": "a", "input_type": "image"}, 400, "input_type must be one of"),
     ({"input": []}, 400, "input has 0 items"),
@@ -146,8 +147,15 @@ async def test_adapters_of_a_model_with_a_template_among_bad_requests(tiny, tmp_
     base = built.save_tokenizer(
         shutil.copytree(tiny.base, tmp_path / "base"), built.EMBEDDER_TEMPLATE
     )
-    layers = [Pooling(models.HIDDEN, "mean"), Dense(models.HIDDEN, 128), Normalize()]
-    model = built.embedder(base, tmp_path / "saved", layers, prompts={"query": "Find it"})
+    dense = Dense(models.HIDDEN, 128, use_residual=True)
+    model = built.embedder(
+        base,
+        tmp_path / "saved",
+        [Pooling(models.HIDDEN, "mean"), dense, Normalize()],
+        prompts={"query": "Find it", "topic": "About"},
+        default_prompt_name="topic",
+        truncate_dim=100,
+    )
     for name in ("config.json", "model.safetensors"):  # so that its layers have the adapters' names
         shutil.copy(base / name, tmp_path / "saved")
     names, adapters = ["a", "", "b", "a"], {"a": tiny.a, "b": tiny.b}

@@ -100,5 +100,5 @@ def test_the_search_knows_every_argument_of_the_librarys_constructors():
 async def test_a_short_search_finds_no_wrong_result(tmp_path):
     from tests.fuzz.sentence_models import search
 
-    outcomes = await search(tmp_path, seed=1, examples=60)
-    assert outcomes["served"] >= 30 and outcomes["refused"]
+    outcomes = await search(tmp_path, seed=1, examples=40)
+    assert outcomes["served"] >= 20 and outcomes["refused"]

@@ -45,7 +45,7 @@ def cross_encoder(folder, **arguments):
     return CrossEncoder(str(folder), device="cpu", local_files_only=True, **arguments)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["torch", VLLM_IN_LONG_TESTS])
 async def test_prompts_residual_layers_and_truncate_dim(tmp_path, engine):
     from sentence_transformers.sentence_transformer import modules
 
@@ -147,12 +147,16 @@ async def test_a_reranker_without_the_files_uses_its_tokenizers_template(tmp_pat
         near((await local.ask({"inputs": PAIRS})).json, cross_encoder(base).predict(PAIRS)[:, None])
 
 
-async def test_a_template_that_drops_the_query_stops_the_load(tmp_path):
+async def test_a_template_that_drops_the_query_stops_the_load_until_it_is_replaced(tmp_path):
     for_chats = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
     base = built.llama(tmp_path / "base", CLASSIFIER, for_chats, num_labels=1)
     with pytest.raises(LoadError, match=r"the role query; set option\.chat_template"):
         async with serve(tmp_path, "torch", base, "rerank"):
             pass
+    joins = "{% for m in messages %}{{ m.content }}{% endfor %}"  # as the docs advise
+    model = cross_encoder(base, processor_kwargs={"chat_template": joins})
+    async with serve(tmp_path / "mended", "torch", base, "rerank", chat_template=joins) as local:
+        near((await local.ask({"inputs": PAIRS})).json, model.predict(PAIRS)[:, None])
 
 
 async def test_an_embedder_takes_option_chat_template(tmp_path):
