@@ -17,8 +17,8 @@ export VLLM_HOST_IP := 127.0.0.1
 export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve serve-djl lint docs bench fuzz soak test test-main test-long test-gpu-runner \
-	test-newest-transformers test-quick test-matrix test-families test-parallel test-gpu \
+.PHONY: install serve serve-djl lint docs bench fuzz fuzz-adapters soak test test-main test-long \
+	test-gpu-runner test-newest-transformers test-quick test-matrix test-families test-parallel test-gpu \
 	test-trtllm test-trtllm-gpu test-million-rows fuzz-sentence-models
 
 install: $(VENV)/serve.ok
@@ -70,6 +70,10 @@ fuzz: $(LMI_VLLM)/installed
 fuzz-sentence-models: export SLOTWISE_FUZZ_MINUTES = $(MINUTES)
 fuzz-sentence-models: $(VENV)/dev.ok
 	$(BIN)/pytest tests/trials/sentence_models.py $(ARGS)
+
+fuzz-adapters: export SLOTWISE_FUZZ_MINUTES = $(MINUTES)
+fuzz-adapters: $(VENV)/vllm.ok
+	$(BIN)/pytest tests/trials/peft_adapters.py $(ARGS)
 
 # In an environment that has a GPU and the engines to test. It adds only what is missing there.
 test-gpu:

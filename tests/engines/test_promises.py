@@ -9,8 +9,9 @@ import pytest
 from prometheus_client import REGISTRY
 
 from slotwise.common.errors import RequestError
+from tests.fuzz.peft_search import search_adapters
 from tests.fuzz.search import search
-from tests.support import models
+from tests.support import models, overflowing
 from tests.support.client import lmi
 from tests.support.costly import CRASHING, SLOW
 from tests.support.deployments import ENGINES, ON_GPU_RUNNER, ROUNDING, deploy
@@ -193,6 +194,66 @@ async def test_every_token_is_scored_and_counted_with_or_without_the_shortcut(de
 async def test_a_short_seeded_search_finds_nothing(deployed):
     statuses = await search(deployed, seed=0, examples=20 if ON_GPU_RUNNER else 60)
     assert statuses[200] > 10 and statuses[400]
+
+
+async def test_adapters_that_peft_saves_equal_peft_or_are_refused_by_name(deployed):
+    outcomes = await search_adapters(deployed, seed=0, examples=10 if ON_GPU_RUNNER else 25)
+    assert outcomes["served"] and outcomes["refused"]
+
+
+async def test_a_pattern_that_would_freeze_the_engine_is_refused(deployed, tmp_path):
+    folder = models.altered(deployed.sources["a"], tmp_path / "x", alpha_pattern={"(.*)*x": 8})
+    with pytest.raises(RequestError, match="alpha_pattern"):
+        await deployed.adapters.register("endless", str(folder))
+
+
+async def test_rank_and_alpha_patterns_are_applied_or_refused(deployed, tmp_path):
+    patterns = {"rank_pattern": {"v_proj": 4}, "alpha_pattern": {r".*\.1\..*_proj": 40}}
+    folder = models.build_adapter(deployed.base, tmp_path / "x", 5, **patterns)
+    try:
+        await deployed.adapters.register("patterned", str(folder))
+    except RequestError as error:
+        assert "this vLLM ignores its rank_pattern" in error.message  # as older releases do
+        return
+    answer = await deployed.ask(lmi("Hello", adapter_id="patterned"))
+    await deployed.adapters.unregister("patterned")
+    assert answer.ids == models.reference(deployed.base, "Hello", 8, folder)
+
+
+async def test_a_request_that_overflows_fails_alone_and_spoils_no_cache(deployed, tmp_path):
+    shared = "A system prompt that fills whole blocks of the cache. " * 3
+    async with overflowing.registered(deployed, tmp_path, overflowing.at_one_token) as folder:
+        for count in (1, 4):
+            body = lmi(f"{shared}{overflowing.TOKEN}", count, adapter_id="overflowing")
+            overflowing.assert_failed(await beside_a_neighbour(deployed, body))
+            # These take the blocks that it freed, and those that it would have cached.
+            others = [("Hi", ""), ("Hello", "a"), (shared, "overflowing")]
+            sources = {**deployed.sources, "overflowing": folder}
+            for prompt, name in others:
+                answer = await deployed.ask(lmi(prompt, 3, adapter_id=name))
+                assert answer.ids == models.reference(deployed.base, prompt, 3, sources.get(name))
+
+
+async def test_a_prefix_that_overflows_for_one_request_serves_another_at_once(deployed, tmp_path):
+    shared = "Both requests arrive together, and begin with these words. " * 3
+    async with overflowing.registered(deployed, tmp_path, overflowing.at_one_token) as folder:
+        prompts = (f"{shared}{overflowing.TOKEN}", shared)
+        bodies = [lmi(prompt, 3, adapter_id="overflowing") for prompt in prompts]
+        spoilt, sound = await asyncio.gather(*map(deployed.ask, bodies))
+    overflowing.assert_failed(spoilt)
+    assert sound.ids == models.reference(deployed.base, shared, 3, folder)
+
+
+async def test_an_overflow_after_the_first_token_fails_the_request(deployed, tmp_path):
+    async with overflowing.registered(deployed, tmp_path, overflowing.at_one_token):
+        body = lmi("Hi", 8, adapter_id="overflowing", guided_choice=[f"ab{overflowing.TOKEN}cd"])
+        overflowing.assert_failed(await beside_a_neighbour(deployed, body))
+
+
+async def test_infinite_logits_fail_the_request(deployed, tmp_path):
+    async with overflowing.registered(deployed, tmp_path, overflowing.at_the_head):
+        body = lmi("Hi", 2, adapter_id="overflowing")
+        overflowing.assert_failed(await beside_a_neighbour(deployed, body))
 
 
 @pytest.mark.parametrize("fields", CRASHING + SLOW, ids=range(5))

@@ -14,7 +14,7 @@ from slotwise.common.errors import LoadError, RequestError
 from slotwise.protocol.chat import Conversation, Message
 from slotwise.settings import load
 from tests.engines.conftest import sequence, steps_of
-from tests.support import models
+from tests.support import models, overflowing
 from tests.support.client import lmi
 from tests.support.deployments import ON_GPU_RUNNER, deploy
 from tests.support.local import serving
@@ -197,6 +197,16 @@ async def test_however_it_is_chunked_the_stream_adds_up_to_the_whole(tiny, tmp_p
             )  # it came as it was made
 
 
+async def check_an_overflow_beside_drafts(local, folder):
+    """vLLM counts NaN by rows of logits, and a neighbour with drafts has several rows."""
+    prompt, allowed = "AB" * 9, [65]
+    async with overflowing.registered(local, folder, overflowing.at_one_token):
+        neighbour = await local.begun(lmi(prompt, 60, True, allowed_token_ids=allowed))
+        body = lmi(f"Hi{overflowing.TOKEN}", 1, adapter_id="overflowing")
+        overflowing.assert_failed(await local.ask(body))
+        assert (await neighbour).ids == allowed * 60
+
+
 @pytest.mark.gpu_runner
 async def test_speculation_carries_several_tokens_in_a_step_beside_an_adapter(tiny, tmp_path):
     config = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}'
@@ -216,6 +226,7 @@ async def test_speculation_carries_several_tokens_in_a_step_beside_an_adapter(ti
         chunked, cached = await local.ask(seeded), await local.ask(seeded)
         refused = await local.ask(lmi(prompt, logprob_token_ids=[0]))
         short = await local.ask(lmi([65], 4))
+        await check_an_overflow_beside_drafts(local, tmp_path / "overflowing")
     if ON_GPU_RUNNER:
         assert short.ids == models.reference(tiny.base, [65], 4)
     else:

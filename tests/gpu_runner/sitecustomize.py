@@ -45,6 +45,11 @@ def _add_log1p(module):
         module.tldevice.log1p = lambda x: tl.where(tl.abs(x) < 1e-4, x, tl.log(1 + x))
 
 
+def _add_isnan(module):
+    """The kernel that counts NaN logits calls CUDA's isnan, which the interpreter lacks."""
+    module.libdevice = types.SimpleNamespace(isnan=lambda x: x != x)
+
+
 class _TorchWithoutPinning:
     def __getattr__(self, name):
         return getattr(sys.modules["torch"], name)
@@ -59,6 +64,7 @@ def _do_not_pin_memory(module):
 
 
 _PATCHES = {
+    "vllm.v1.worker.gpu.metrics.logits": _add_isnan,
     "vllm.v1.worker.gpu.structured_outputs": _do_not_pin_memory,
     "vllm.v1.worker.gpu.sample.gumbel": _add_log1p,
     "vllm.lora.punica_wrapper.punica_cpu": _add_lora_kernel_flags,

@@ -82,10 +82,15 @@ def build_adapter(base, folder, seed, *, binary=False, **changes):
     return Path(folder)
 
 
-def altered(source, folder, tensors=None, **config):
-    """Copy an adapter, changing its tensors through a function and its config by keyword."""
+def altered(source, folder, tensors=None, fails_to_load=False, **config):
+    """Copy an adapter, changing its tensors through a function and its config by keyword.
+
+    One that `fails_to_load` passes vetting, and the scripted engine then refuses it.
+    """
     from safetensors.torch import load_file, save_file
 
+    if fails_to_load:
+        config["auto_mapping"] = {"fails_to_load": True}
     shutil.copytree(source, folder)
     if tensors:
         file = folder / "adapter_model.safetensors"

@@ -116,7 +116,7 @@ class ScriptedEngine:
     async def load_adapter(self, adapter):
         await asyncio.sleep(0.001)
         config = json.loads((adapter.path / "adapter_config.json").read_text())
-        if config.get("fails_to_load"):
+        if (config.get("auto_mapping") or {}).get("fails_to_load"):
             raise ValueError("the script says no")
         self.adapters[adapter.engine_id] = config["lora_alpha"]
         self.most_adapters = max(self.most_adapters, len(self.adapters))

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 
 from slotwise.adapters.files import OPAQUE, map_safetensors
 from slotwise.common.tensors import Tensor
+from slotwise.common.types import Json
 from slotwise.protocol.engine import LayerSize
 
 # transformers nests a multimodal model's parts differently from release to release.
@@ -38,6 +39,16 @@ def local_folder(model: str, revision: str | None) -> Path | None:
     except ValueError:  # not a hub id
         return None
     return Path(config).parent if isinstance(config, str) else None
+
+
+def model_config(model: str, revision: str | None) -> Json:
+    """Return a model's config.json, or nothing if it cannot be read on this machine."""
+    folder = local_folder(model, revision)
+    try:
+        config = json.loads((folder / "config.json").read_bytes()) if folder else {}
+    except (OSError, ValueError):
+        return {}
+    return config if isinstance(config, dict) else {}
 
 
 class Checkpoint:

@@ -21,6 +21,7 @@ LORA_KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(embedding_)?([AB])(?
 # The dtype of a tensor whose values numpy cannot hold, such as float8. Only its shape is real.
 OPAQUE = "opaque"
 
+_MOST_CONFIG_BYTES = 8 << 20  # parsing holds the GIL
 _DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 
 
@@ -37,6 +38,8 @@ def weights_file(folder: Path) -> Path:
 
 def read_config(folder: Path) -> dict[str, Any]:
     try:
+        if (folder / CONFIG).stat().st_size > _MOST_CONFIG_BYTES:
+            raise BadAdapterError(f"its {CONFIG} is larger than {_MOST_CONFIG_BYTES >> 20} MiB")
         config = json.loads((folder / CONFIG).read_bytes())
     except FileNotFoundError:
         raise BadAdapterError(f"it has no {CONFIG}") from None

@@ -17,7 +17,12 @@ from slotwise.adapters.copies import Copies
 from slotwise.adapters.files import BadAdapterError, read_chat_template
 from slotwise.adapters.registration import AdapterState, Registration
 from slotwise.adapters.sources import Rules, Source
-from slotwise.adapters.vetting import unused_code_warning, unused_template_warning, vet
+from slotwise.adapters.vetting import (
+    other_base_warning,
+    unused_code_warning,
+    unused_template_warning,
+    vet,
+)
 from slotwise.common.errors import LoadError
 from slotwise.common.logs import label, log
 from slotwise.protocol.dialect import UserCode
@@ -74,6 +79,8 @@ class Preparer:
                 entry.code = self._load_code(folder)
             elif (folder / "model.py").exists() and not self._settings.peft_folder:
                 entry.warning = unused_code_warning(self._settings)
+            if other_base := other_base_warning(folder, self._settings):
+                entry.warning = "; ".join(filter(None, [other_base, entry.warning]))
         except (BadAdapterError, LoadError) as error:
             raise BadAdapterError(str(error)) from None
         except Exception as error:  # whatever an adapter's files cause fails that adapter alone

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
+from slotwise.adapters import layout
 from slotwise.adapters.files import CONFIG, TEMPLATE_FILES, WEIGHTS, BadAdapterError
 from slotwise.common import s3
 from slotwise.common.errors import describe
@@ -27,6 +28,7 @@ from slotwise.common.s3 import S3Object
 
 ARCHIVE = ".tar.gz"
 _MOST_FILES = 1000
+_MOST_MEMBERS = 10_000  # of an archive
 _MOST_HELPER_BYTES = 16 << 20  # of each file beside a model.py
 _CHUNK_BYTES = 1 << 20
 
@@ -87,7 +89,7 @@ class _BoundedReads(io.FileIO):
 
 
 def _unpack(archive: Path, target: Path, rules: Rules) -> None:
-    """Take the regular files beside the outermost adapter_config.json."""
+    """Take the regular files of the adapter's folder."""
     plain = target.with_suffix(".tar")
     try:
         with gzip.open(archive) as packed, plain.open("wb") as file:
@@ -95,11 +97,11 @@ def _unpack(archive: Path, target: Path, rules: Rules) -> None:
                 _check_size(file.tell() + len(chunk), rules)
                 file.write(chunk)
         with _BoundedReads(plain) as bounded, tarfile.open(fileobj=bounded, mode="r:") as tar:
-            files = {
-                PurePosixPath(m.name): m for m in itertools.islice(tar, _MOST_FILES) if m.isfile()
-            }
-            folders = [path.parent for path in files if path.name == CONFIG]
-            folder = min(folders, key=lambda path: len(path.parts), default=None)
+            listed = list(itertools.islice(tar, _MOST_MEMBERS + 1))
+            if len(listed) > _MOST_MEMBERS:
+                raise BadAdapterError(f"it has over {_MOST_MEMBERS} files; pack only the adapter")
+            folder = layout.folder_in_archive(m.name for m in listed)
+            files = {PurePosixPath(m.name): m for m in listed if m.isfile()}
             members = {path.name: m for path, m in files.items() if path.parent == folder}
             for name in _wanted({name: m.size for name, m in members.items()}, rules):
                 content = tar.extractfile(members[name])
@@ -119,9 +121,19 @@ class Folder:
     def _sizes(self) -> dict[str, int]:
         return {file.name: file.stat().st_size for file in self._path.iterdir() if file.is_file()}
 
+    def _nested_files(self) -> Iterator[str]:
+        for folder, _, names in itertools.islice(os.walk(self._path), _MOST_FILES):
+            yield from (Path(folder, name).relative_to(self._path).as_posix() for name in names)
+
+    def chosen_files(self, rules: Rules) -> list[str]:
+        """Name the files to copy, or raise BadAdapterError if this is not one adapter."""
+        sizes = self._sizes()
+        layout.refuse_nested(sizes, self._nested_files())
+        return _wanted(sizes, rules)
+
     def version(self) -> str | None:
         try:
-            return repr([_stamp(self._path / name) for name in _wanted(self._sizes(), Rules())])
+            return repr([_stamp(self._path / name) for name in self.chosen_files(Rules())])
         except (BadAdapterError, OSError) as error:
             return str(error) if os.path.isdir(self._path) else None
 
@@ -129,7 +141,7 @@ class Folder:
         """Copy, not link: a link would follow a file that is overwritten in place."""
         if not self._path.is_dir():
             raise BadAdapterError("its src is not a folder on this machine")
-        for name in _wanted(self._sizes(), rules):
+        for name in self.chosen_files(rules):
             _check_link(self._path / name, rules)
             shutil.copyfile(self._path / name, target / name)
 
@@ -150,16 +162,26 @@ class S3Folder:
     def __init__(self, url: str) -> None:
         self._bucket, self._prefix = s3.split(url.rstrip("/") + "/")
 
+    def _list(self, nested: bool) -> dict[str, S3Object]:
+        listed = s3.list_objects(self._bucket, self._prefix, nested=nested, most=_MOST_FILES)
+        return {item.key.removeprefix(self._prefix): item for item in listed}
+
+    @functools.cached_property
+    def _tree(self) -> dict[str, S3Object]:
+        """List the folder's own objects, and the first of those in its subfolders."""
+        tree = self._list(nested=True)
+        return tree if len(tree) < _MOST_FILES else {**tree, **self._list(nested=False)}
+
     @functools.cached_property
     def _objects(self) -> dict[str, S3Object]:
-        listed = s3.list_objects(self._bucket, self._prefix, nested=False, most=_MOST_FILES)
-        return {item.key.rpartition("/")[2]: item for item in listed if item.key[-1] != "/"}
+        return {name: item for name, item in self._tree.items() if name and "/" not in name}
 
     def version(self) -> str | None:
-        listing = repr(sorted(self._objects.values())).encode()
-        return hashlib.sha256(listing).hexdigest() if self._objects else None
+        listing = sorted(self._objects.values()) or sorted(layout.adapter_folders(self._tree))
+        return hashlib.sha256(repr(listing).encode()).hexdigest() if listing else None
 
     def copy_to(self, target: Path, rules: Rules) -> None:
+        layout.refuse_nested(self._objects, self._tree)
         for name in _wanted({name: item.size for name, item in self._objects.items()}, rules):
             s3.download(self._bucket, self._objects[name], target / name)
 
@@ -212,7 +234,9 @@ class HubRepository:
 
     def copy_to(self, target: Path, rules: Rules) -> None:
         files = self._info.siblings
-        names = _wanted({f.rfilename: f.size for f in files if "/" not in f.rfilename}, rules)
+        sizes = {f.rfilename: f.size for f in files if "/" not in f.rfilename}
+        layout.refuse_nested(sizes, (f.rfilename for f in files))
+        names = _wanted(sizes, rules)
         with self._calling() as hub:
             for name in names:
                 hub.hf_hub_download(self._id, name, revision=self._info.sha, local_dir=target)

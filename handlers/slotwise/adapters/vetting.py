@@ -5,17 +5,17 @@ tensor must be LoRA weights for a layer that the engine will use, or an unchange
 of the base model.
 """
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from slotwise.adapters.checkpoint import is_embedding, is_head, local_folder
+from slotwise.adapters import overflow
+from slotwise.adapters.checkpoint import is_embedding, is_head, local_folder, model_config
+from slotwise.adapters.config_keys import checked_keys
 from slotwise.adapters.files import (
-    CONFIG,
     LORA_KEY,
     OPAQUE,
     BadAdapterError,
@@ -23,51 +23,38 @@ from slotwise.adapters.files import (
     read_config,
     read_tensors,
 )
+from slotwise.adapters.targeting import check_targeted, is_stacked, scalings
+from slotwise.common.errors import show
 from slotwise.common.tensors import Tensor
 from slotwise.common.types import Json
 from slotwise.protocol.engine import BaseLayers, LayerSize
 from slotwise.settings.model import Settings
 
-# PEFT's variants whose output is not the base layer's plus B(A(x)). No engine computes them.
-_VARIANTS = (
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
-    "alora_invocation_tokens",
-    "layer_replication",
-    "arrow_config",
-    "lora_bias",
-    "trainable_token_indices",
-)
-_INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
 _BFLOAT16_ROUNDING = 2**-8 * 1.01
 _COMPARED_AT_ONCE = 1024  # rows, since an embedding may be gigabytes
+_LONGEST_KEY = 500
+# What mirrors and quantised copies add to a model's name.
+_COPY_AFFIXES = re.compile(r"^meta-|(-(unsloth|bnb|[48]bit|awq|gptq|fp8|int[48]|hf))+$")
+_HASH = re.compile(r"[0-9a-f]{32,}")
+
+_Pairs = dict[str, dict[str, Tensor]]  # each layer's A and B
 
 
 @dataclass(frozen=True)
 class _Support:
     """What an engine can do with an adapter, whatever the model."""
 
-    refused_keys: tuple[str, ...]
     base_copies: str  # matches the names under which it tolerates a copy of a base weight
     embeddings: bool
     experts: bool
 
 
 _SUPPORT = {
-    "torch": _Support(("target_parameters",), ".*", embeddings=True, experts=False),
+    "torch": _Support(".*", embeddings=True, experts=False),
     "vllm": _Support(
-        ("modules_to_save",),
-        r".*\.(embed_tokens|lm_head)\.base_layer\.weight",
-        embeddings=True,
-        experts=True,
+        r".*\.(embed_tokens|lm_head)\.base_layer\.weight", embeddings=True, experts=True
     ),
-    "trtllm": _Support(
-        ("target_parameters", "modules_to_save", "rank_pattern", "alpha_pattern"),
-        "",
-        embeddings=False,
-        experts=True,
-    ),
+    "trtllm": _Support("", embeddings=False, experts=True),
 }
 
 
@@ -75,34 +62,6 @@ def _check_rank(rank: int, settings: Settings) -> None:
     if rank > settings.max_lora_rank:
         raise BadAdapterError(
             f"its rank {rank} is above option.max_lora_rank={settings.max_lora_rank}"
-        )
-
-
-def _is_usable_alpha(alpha: object) -> bool:
-    if isinstance(alpha, bool) or not isinstance(alpha, int | float):
-        return False
-    return abs(alpha) < 2**63 and math.isfinite(alpha)
-
-
-def _check_config(config: Json, settings: Settings) -> None:
-    kind = config.get("peft_type") or "LORA"
-    if kind != "LORA":
-        raise BadAdapterError(f"its peft_type is {kind}, not LORA")
-    rank, alphas = config.get("r"), config.get("alpha_pattern") or {}
-    if type(rank) is not int or rank < 1:
-        raise BadAdapterError(f"its {CONFIG} has no positive rank r")
-    if not _is_usable_alpha(config.get("lora_alpha")):
-        raise BadAdapterError(f"its {CONFIG} has no finite lora_alpha")
-    if not isinstance(alphas, dict) or not all(map(_is_usable_alpha, alphas.values())):
-        raise BadAdapterError("its alpha_pattern must map names to finite numbers")
-    _check_rank(rank, settings)
-    for name in (*_VARIANTS, *_SUPPORT[settings.engine].refused_keys):
-        if config.get(name):
-            raise BadAdapterError(f"its {name} is not supported on the {settings.engine} engine")
-    init = str(config.get("init_lora_weights"))
-    if init.lower().startswith(_INITS_THAT_CHANGE_THE_BASE):
-        raise BadAdapterError(
-            f"its init_lora_weights={init} changes the base; convert it to a plain LoRA"
         )
 
 
@@ -119,12 +78,12 @@ def _check_kind_of_layer(layer: str, settings: Settings) -> None:
 
 
 def _check_pair(
-    layer: str, pair: Mapping[str, Tensor], size: LayerSize | None, config: Json, settings: Settings
+    layer: str, pair: Mapping[str, Tensor], size: LayerSize | None, settings: Settings
 ) -> None:
     if len(pair) != 2:
         raise BadAdapterError(f"its {layer} has only one of lora_A and lora_B")
     a, b = pair["A"].shape, pair["B"].shape
-    if ".experts" in layer and size is None:
+    if is_stacked(layer):
         return  # the experts' weights may be stacked, so their shapes show no rank
     if len(a) != 2 or len(b) != 2:
         raise BadAdapterError(f"its {layer} has the shapes {list(a)} and {list(b)}, not matrices")
@@ -132,8 +91,6 @@ def _check_pair(
     if rank != rank_of_b:
         raise BadAdapterError(f"its {layer} has ranks {rank} and {rank_of_b}")
     _check_rank(rank, settings)
-    if rank != config["r"] and not config.get("rank_pattern"):
-        raise BadAdapterError(f"its {layer} has rank {rank}, but r is {config['r']}")
     if size and (inputs, outputs) != size:
         raise BadAdapterError(
             f"its {layer} maps {inputs} to {outputs} features, "
@@ -146,6 +103,38 @@ def _explain_unknown_layer(layer: str, base: BaseLayers) -> BadAdapterError:
     if (count := len(base.sizes(set(numbered)))) and layer not in numbered[:count]:
         return BadAdapterError(f"it has {layer}, but the model has {count} layers")
     return BadAdapterError(f"its {layer} is not a layer of the model, so it would be left out")
+
+
+def _check_rank_is_the_configs(layer: str, a: Tensor, expected: int, config: Json) -> None:
+    if not is_stacked(layer) and a.shape[0] != expected:
+        source = "r is" if expected == config["r"] else "its rank_pattern gives"
+        raise BadAdapterError(f"its {layer} has rank {a.shape[0]}, but {source} {expected}")
+
+
+def _tied_heads(config: Json, pairs: _Pairs, of_model: Json) -> set[str]:
+    """Return the head, if PEFT gives it the embedding's LoRA whether it is targeted or not."""
+    if not config.get("ensure_weight_tying") or of_model.get("tie_word_embeddings") is False:
+        return set()
+    heads = set(filter(is_head, pairs))
+    embeddings = [layer for layer in pairs if is_embedding(layer) and not layer.endswith("wpe")]
+    if not heads and not embeddings:
+        return set()
+    if len(heads) == len(embeddings) == 1:
+        head, embedding = pairs[min(heads)], pairs[embeddings[0]]
+        halves = ((head["A"], embedding["B"]), (head["B"], embedding["A"]))
+        if all(np.array_equal(one.numpy(), other.numpy().T) for one, other in halves):
+            return heads
+    raise BadAdapterError(
+        "its ensure_weight_tying is set, but its embedding and head do not share their weights"
+    )
+
+
+def _compute_dtype(settings: Settings, of_model: Json) -> str:
+    """Return float16 if the adapter may be computed in it. The other dtypes have one range."""
+    dtype: str = settings.dtype
+    if dtype == "auto":
+        dtype = of_model.get("dtype") or of_model.get("torch_dtype") or "float32"
+    return "float16" if settings.engine_args.get("lora_dtype") == "float16" else dtype
 
 
 def _is_copy(tensor: Tensor, original: Tensor | None) -> bool:
@@ -178,28 +167,51 @@ def _check_base_copy(key: str, tensor: Tensor, base: BaseLayers | None, engine: 
         raise BadAdapterError(f"its {key} replaces a base weight, which a mixed batch cannot do")
 
 
+def _sort_tensors(tensors: Mapping[str, Tensor], read_values: bool) -> tuple[_Pairs, list[str]]:
+    """Return the LoRA weights by layer, and the keys of the other tensors."""
+    pairs: _Pairs = {}
+    others = []
+    for key, tensor in tensors.items():
+        if len(key) > _LONGEST_KEY:
+            raise BadAdapterError(f"its tensor {show(key)} has too long a name")
+        if read_values and not tensor.is_finite():
+            raise BadAdapterError(f"its {key} holds NaN or infinity")
+        if match := LORA_KEY.fullmatch(key):
+            if "float" not in tensor.dtype:
+                raise BadAdapterError(f"its {key} is not in float16, bfloat16 or float32")
+            if match[3] in pairs.setdefault(match[1], {}):
+                raise BadAdapterError(f"its {match[1]} has two tensors for lora_{match[3]}")
+            pairs[match[1]][match[3]] = tensor
+        else:
+            others.append(key)
+    return pairs, others
+
+
+def _check_against_config(
+    config: Json, pairs: _Pairs, settings: Settings, read_values: bool
+) -> None:
+    of_model = model_config(settings.model, settings.revision)
+    check_targeted(config, pairs.keys() - _tied_heads(config, pairs, of_model))
+    dtype = _compute_dtype(settings, of_model)
+    for layer, scaling in scalings(config, pairs).items():
+        a, b = pairs[layer]["A"], pairs[layer]["B"]
+        _check_rank_is_the_configs(layer, a, scaling.rank, config)
+        if read_values:
+            overflow.check_size(layer, a, b, scaling.scale, dtype)
+
+
 def vet(
     folder: Path, settings: Settings, base: BaseLayers | None, *, read_values: bool = True
 ) -> frozenset[str]:
     """Return the layers that the adapter changes, or raise BadAdapterError.
 
     Without `base`, nothing is compared with the model. `read_values=False` skips the search for
-    NaN, which reads the whole file.
+    NaN and for weights that could overflow, which reads the whole file.
     """
-    config = read_config(folder)
-    _check_config(config, settings)
+    config = checked_keys(read_config(folder), settings.engine)
+    _check_rank(config["r"], settings)
     tensors = read_tensors(folder)
-    pairs: dict[str, dict[str, Tensor]] = {}
-    others = []
-    for key, tensor in tensors.items():
-        if read_values and not tensor.is_finite():
-            raise BadAdapterError(f"its {key} holds NaN or infinity")
-        if match := LORA_KEY.fullmatch(key):
-            if tensor.dtype == OPAQUE:
-                raise BadAdapterError(f"its {key} is not in float16, bfloat16 or float32")
-            pairs.setdefault(match[1], {})[match[3]] = tensor
-        else:
-            others.append(key)
+    pairs, others = _sort_tensors(tensors, read_values)
     for layer in pairs:
         _check_kind_of_layer(layer, settings)
     sizes = base.sizes(pairs) if base else dict.fromkeys(pairs)
@@ -211,10 +223,37 @@ def vet(
     for layer, pair in pairs.items():
         if base and layer not in sizes:
             raise _explain_unknown_layer(layer, base)
-        _check_pair(layer, pair, sizes[layer], config, settings)
+        _check_pair(layer, pair, sizes[layer], settings)
     for key in others:
         _check_base_copy(key, tensors[key], base, settings.engine)
+    _check_against_config(config, pairs, settings, read_values)
     return frozenset(pairs)
+
+
+def _model_name(location: object) -> str:
+    """Reduce a hub id or a path to the model's own name. It is empty if there is none."""
+    parts = (
+        PurePosixPath(location.lower()[-_LONGEST_KEY:]).parts if isinstance(location, str) else ()
+    )
+    in_hub_cache = [part.rpartition("--")[2] for part in parts if part.startswith("models--")]
+    name = next(reversed(in_hub_cache or parts), "")
+    return "" if _HASH.fullmatch(name) else _COPY_AFFIXES.sub("", name)
+
+
+def other_base_warning(folder: Path, settings: Settings) -> str | None:
+    """Say so if the adapter names another base model. Only names can tell, so it is no refusal."""
+    trained_on = read_config(folder).get("base_model_name_or_path")
+    saved_from = model_config(settings.model, settings.revision).get("_name_or_path")
+    # The model directory's own name, such as /opt/ml/model, says nothing of the weights in it.
+    location = None if Path(settings.model) == settings.model_dir else settings.model_id
+    served = [one for one in (location, saved_from) if _model_name(one)]
+    names = {"", *map(_model_name, [*served, *settings.served_names])}
+    if not served or _model_name(trained_on) in names:
+        return None
+    return (
+        f"it was trained on {show(_model_name(trained_on))}, but the base model here is "
+        f"{show(_model_name(served[0]))}; unless those are the same weights, its answers are wrong"
+    )
 
 
 def unused_template_warning(folder: Path, settings: Settings) -> str | None:

@@ -78,6 +78,13 @@ class EngineDeadError(RequestError):
         super().__init__(f"the engine has stopped: {reason}", 503)
 
 
+class NotFiniteError(RequestError):
+    """The model's numbers overflowed for one request."""
+
+    def __init__(self) -> None:
+        super().__init__("the model's output for this request is not finite", 500)
+
+
 class LoadError(Exception):
     """The model cannot be served as configured. The message says what to change."""
 

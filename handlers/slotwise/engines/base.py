@@ -3,15 +3,16 @@
 import asyncio
 import inspect
 import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from slotwise.common.errors import RequestError
+from slotwise.common.errors import NotFiniteError, RequestError
 from slotwise.common.logs import log
 from slotwise.common.tensors import Tensor
 from slotwise.common.types import Json
-from slotwise.protocol.engine import Sink, Step
+from slotwise.protocol.engine import RankedLogprobs, Sink, Step
 from slotwise.settings import parallel
 from slotwise.settings.model import Settings
 
@@ -90,3 +91,9 @@ def accepted(function: Callable[..., Any], **offered: Any) -> Json:
     """Keep the keyword arguments that this version of an engine's function has."""
     parameters = inspect.signature(function).parameters
     return {name: value for name, value in offered.items() if name in parameters}
+
+
+def check_prompt_logprobs(positions: Iterable[RankedLogprobs | None]) -> None:
+    """The logits at one of a prompt's tokens may overflow although those at its last do not."""
+    if any(math.isnan(score) for at in positions if at for score, _ in at.values()):
+        raise NotFiniteError

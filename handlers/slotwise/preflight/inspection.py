@@ -5,7 +5,13 @@ from pathlib import Path, PurePosixPath
 
 from slotwise.adapters.checkpoint import Checkpoint
 from slotwise.adapters.files import BadAdapterError, weights_file
-from slotwise.adapters.vetting import unused_code_warning, unused_template_warning, vet
+from slotwise.adapters.sources import Folder, Rules
+from slotwise.adapters.vetting import (
+    other_base_warning,
+    unused_code_warning,
+    unused_template_warning,
+    vet,
+)
 from slotwise.common.errors import LoadError
 from slotwise.preflight.deployment import check_deployment
 from slotwise.preflight.model_py import check_model_py
@@ -30,9 +36,12 @@ def _check_adapters(resolution: Resolution) -> None:
             findings.warn(source, "it will not be served: option.enable_lora=false")
             continue
         try:
+            Folder(folder).chosen_files(Rules())
             # Reading every number of many large adapters would take too long for a check.
             small = weights_file(folder).stat().st_size < 32 << 20
             vet(folder, settings, base, read_values=small)
+            if warning := other_base_warning(folder, settings):
+                findings.warn(source, warning)
             if warning := unused_template_warning(folder, settings):
                 findings.warn(source, warning)
             if settings.adapter_code == "none" and (folder / "model.py").exists():

@@ -19,7 +19,7 @@ def serve_on_its_base(settings: Settings, folder: Path) -> None:
         config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
         base = config["base_model_name_or_path"]
         rank = max(map(int, [config.get("r", 1), *(config.get("rank_pattern") or {}).values()]))
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, OverflowError, LookupError, TypeError, AttributeError) as error:
         raise LoadError(f"{what} whose {ADAPTER_CONFIG} is broken: {describe(error)}") from None
     advice = "set option.model_id to its base model, and put the adapter under adapters/"
     if not base or not isinstance(base, str):

@@ -10,6 +10,8 @@ Invariants:
 
 - At most one row is prefilling. A waiting row holds no blocks.
 - After a decode step, the cache holds all of a decoding row's tokens but the last one sampled.
+- Only a pass with finite logits adds to the prefix cache. NaN at one token also reaches the
+  earlier tokens of its pass, which other rows may share.
 - Steps and errors are put in the outbox, which the engine hands to the event loop.
 """
 
@@ -22,7 +24,7 @@ import torch
 
 from slotwise.common.errors import RequestError, describe
 from slotwise.common.logs import label, log
-from slotwise.engines.base import Inbox
+from slotwise.engines.base import Inbox, check_prompt_logprobs
 from slotwise.engines.torch import vision
 from slotwise.engines.torch.blocks import BLOCK, blocks_for
 from slotwise.engines.torch.cache import PagedCache
@@ -168,17 +170,23 @@ class Batch:
     def _prefill_chunk(self, row: Row, chunk: list[int] | torch.Tensor) -> None:
         start = row.table.length
         logits = self._model.prefill(self._cache, row.table, chunk, all_logits=row.scores_prompt)
-        self._blocks.publish(row.table, row.keys())
         if row.scores_prompt:
             following = row.sequence.token_ids[start + 1 : row.table.length + 1]
             count = row.sequence.prompt_logprobs or 0
-            row.prompt_logprobs += score_prompt(logits, following, count)
+            scores = score_prompt(logits, following, count)
+            check_prompt_logprobs(scores)
+            row.prompt_logprobs += scores
         if row.table.length < row.length:
+            if logits[-1].amax().isfinite():
+                self._blocks.publish(row.table, row.keys())
             self._outbox.append((row.inbox, Step(())))  # tells the watchdog of the progress
             return
         self._prefilling = None
         self._rows.append(row)
-        self._send([row], self._chooser.choose([row.sampler], logits[-1:]))
+        (step,) = self._chooser.choose([row.sampler], logits[-1:])
+        if isinstance(step, Step):
+            self._blocks.publish(row.table, row.keys())
+        self._send([row], [step])
 
     def _make_room(self) -> None:
         """Give each decoding row a slot for its next token."""
@@ -210,8 +218,9 @@ class Batch:
             steps = self._chooser.choose([row.sampler for row in rows], logits)
         except Exception as error:
             return self._fail_each(rows, error)
-        for row, new in zip(rows, tokens, strict=True):
-            if row.table.length % BLOCK < len(new):  # it has filled a block
+        for row, new, step in zip(rows, tokens, steps, strict=True):
+            has_filled_a_block = row.table.length % BLOCK < len(new)
+            if has_filled_a_block and isinstance(step, Step):
                 self._blocks.publish(row.table, row.keys())
         self._send(rows, steps)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from slotwise.common.errors import RequestError
+from slotwise.common.errors import NotFiniteError, RequestError
 from slotwise.engines.torch.sampling import NEVER, Sampler
 from slotwise.engines.torch.transfer import download, upload
 from slotwise.protocol.engine import Sampling, Step
@@ -147,7 +147,7 @@ def _step(
     *scores: float,
 ) -> Step | Exception:
     if not math.isfinite(raw_peak):
-        return RequestError("the model's output for this request is not finite", 500)
+        return NotFiniteError()
     if failure:
         return failure
     if not math.isfinite(peak):

@@ -1,7 +1,5 @@
 """LoRA for each row of a batch, added to the base layers' outputs by hooks."""
 
-import math
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,8 +8,8 @@ import torch
 from torch.nn import functional
 
 from slotwise.adapters.files import LORA_KEY, read_config, read_tensors
+from slotwise.adapters.targeting import scalings
 from slotwise.common.tensors import Tensor
-from slotwise.common.types import Json
 from slotwise.engines.torch import packing
 from slotwise.engines.torch.transfer import upload
 from slotwise.protocol.engine import Adapter, LayerSize
@@ -41,13 +39,6 @@ class _Selection(NamedTuple):
 
 
 _NOTHING = _Selection(0, [])
-
-
-def _scale(config: Json, name: str, rank: int) -> float:
-    patterns = config.get("alpha_pattern") or {}
-    matches = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", name))
-    alpha = next(matches, config["lora_alpha"])
-    return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
 
 
 def _size(module: Any) -> LayerSize | None:
@@ -88,22 +79,22 @@ class Lora:
 
     def read(self, adapter: Adapter) -> Weights:
         """Read a vetted adapter, and put its weights beside the layers that they change."""
-        config = read_config(adapter.path)
         pairs: dict[str, dict[str, torch.Tensor]] = {}
         for key, tensor in read_tensors(adapter.path).items():
             if match := LORA_KEY.fullmatch(key):
                 pairs.setdefault(match[1], {})[match[3]] = torch.tensor(tensor.numpy())
-        return dict(self._delta(config, name, pair) for name, pair in pairs.items())
+        found = scalings(read_config(adapter.path), pairs)
+        return dict(self._delta(name, pair, found[name].scale) for name, pair in pairs.items())
 
     def _delta(
-        self, config: Json, name: str, pair: dict[str, torch.Tensor]
+        self, name: str, pair: dict[str, torch.Tensor], scale: float
     ) -> tuple[torch.nn.Module, _Delta]:
         module = self._modules[name]
         device = next(module.parameters(), self._model).device
         if device.type == "meta":
             raise ValueError(f"the model's {name} is offloaded, because it does not fit the GPUs")
         a, b = (pair[half].to(device, self._model.dtype) for half in "AB")
-        scale = _scale(config, name, a.shape[0]) * float(getattr(module, "embed_scale", 1))
+        scale *= float(getattr(module, "embed_scale", 1))
         return module, _Delta(a, b, scale, isinstance(module, torch.nn.Embedding))
 
     def add(self, engine_id: int, weights: Weights) -> None:
@@ -143,11 +134,13 @@ class Lora:
         selection = self._for_head if module is self._head else self._for_body
         for weights, rows in selection.groups:
             if delta := weights.get(module):
+                # Across GPUs, accelerate moves a layer's input only inside its forward.
+                given = inputs[0].to(delta.a.device)
                 if rows is None:
-                    output = output + delta(inputs[0]).to(output.dtype)
+                    output = output + delta(given).to(output)
                     continue
                 if output.shape[0] != selection.rows:
                     raise RuntimeError("a layer with an adapter does not keep the batch's rows")
-                rows = rows.to(output.device)
-                output = output.index_add(0, rows, delta(inputs[0][rows]).to(output.dtype))
+                added = delta(given[rows.to(given.device)]).to(output)
+                output = output.index_add(0, rows.to(output.device), added)
         return output

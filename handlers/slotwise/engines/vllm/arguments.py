@@ -30,7 +30,8 @@ def _worker_extension(settings: Settings) -> dict[str, Any]:
     """Slotwise's extension includes the operator's."""
     # Ray's other machines may not have Slotwise, so they could not import it.
     on_ray = settings.engine_args.get("distributed_executor_backend") == "ray"
-    if on_ray or not (settings.enable_lora or current_platform.is_cpu()):
+    takes_callers_numbers = settings.enable_lora or settings.engine_flag("enable_prompt_embeds")
+    if on_ray or not (takes_callers_numbers or current_platform.is_cpu()):
         return {}
     users = settings.engine_args.get("worker_extension_cls", "")
     os.environ[compat.USERS_EXTENSION_VARIABLE] = users

@@ -13,6 +13,7 @@ from vllm import envs
 from vllm.config.lora import LoRAConfig
 from vllm.platforms import current_platform
 
+from slotwise.common.errors import NotFiniteError
 from slotwise.common.logs import log
 from slotwise.protocol.engine import EngineLimits, Step
 
@@ -47,6 +48,16 @@ def uses_gpu_runner(config: Any) -> bool:
 def pads_short_prefills(config: Any) -> bool:
     """With speculation, a prefill of one token is padded with drafts, which V1 may then accept."""
     return bool(config.speculative_config) and not uses_gpu_runner(config)
+
+
+def misses_moved_adapters() -> bool:
+    """Before 0.26, vLLM maps tokens to adapters' slots anew only when the batch changes."""
+    return version() < (0, 26)
+
+
+def zeroing_shares_a_buffer(config: Any) -> bool:
+    """Before 0.26, V2 could overwrite one step's list of blocks to zero before the GPU read it."""
+    return version() < (0, 26) and uses_gpu_runner(config)
 
 
 def has_extension(llm: Any) -> bool:
@@ -153,6 +164,21 @@ def _decode_small_arrays_directly(decoder: Any) -> None:
 
     kind = decoder.decoder.type
     decoder.decoder = msgspec.msgpack.Decoder(kind, ext_hook=decoder.ext_hook, dec_hook=hook)
+
+
+def fail_requests_with_nans(llm: Any) -> None:
+    """A monkeypatch: give such a request's collector an error, ahead of the token that it got."""
+    processor = llm.output_processor
+    usual = processor.process_outputs
+
+    def process(outputs: list[Any], *others: Any, **named: Any) -> Any:
+        for output in outputs:
+            state = output.num_nans_in_logits and processor.request_states.get(output.request_id)
+            if state:
+                state.queue.put(NotFiniteError())
+        return usual(outputs, *others, **named)
+
+    processor.process_outputs = process
 
 
 class Shortcut:

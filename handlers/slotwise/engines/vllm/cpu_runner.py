@@ -51,6 +51,19 @@ def _rewind_generators_by_state(runner: Any) -> None:
     runner._sample, runner._bookkeeping_sync = sample_and_rewind, bookkeeping_without_generators
 
 
+def zero_every_kind_of_block(runner: Any) -> None:
+    """The CPU's own method leaves out sliding windows, and on some releases it does nothing."""
+    count = runner.kv_cache_config.num_blocks
+    caches = [cache.unflatten(0, (count, -1)) for cache in runner.kv_caches]
+
+    def zero(blocks: list[int]) -> None:
+        for cache in caches:
+            for block in blocks:
+                cache[block].zero_()
+
+    runner._zero_block_ids = zero
+
+
 def mend(runner: Any) -> None:
     rejection_sampler.expand_batch_to_tokens = _for_each_draft
     rejection_sampler.apply_sampling_constraints = _constrain_drafts

@@ -13,10 +13,16 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine import exceptions
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from slotwise.common.errors import EngineDeadError, LoadError, RequestError, describe
+from slotwise.common.errors import (
+    EngineDeadError,
+    LoadError,
+    NotFiniteError,
+    RequestError,
+    describe,
+)
 from slotwise.common.logs import log
 from slotwise.engines.base import accepted, end_tokens, to_torch
-from slotwise.engines.vllm import arguments, chat, compat, lora, parallel, pooling, sampling
+from slotwise.engines.vllm import arguments, chat, compat, lora, nans, parallel, pooling, sampling
 from slotwise.engines.vllm.outputs import Reader
 from slotwise.engines.vllm.parsers import Parsers
 from slotwise.protocol.engine import Adapter, EngineInfo, Sequence, Sink
@@ -34,7 +40,8 @@ def _asks_workers(llm: Any) -> bool:
 class VllmEngine:
     def __init__(self, settings: Settings, llm: Any, no_prompt_logprobs: str | None) -> None:
         self.llm, self._stall_timeout = llm, settings.stall_timeout
-        self.shortcut = compat.Shortcut(llm)
+        compat.fail_requests_with_nans(llm)  # first, so that it sees only what the shortcut leaves
+        self.shortcut, self._salts = compat.Shortcut(llm), nans.CacheSalts()
         self._by_priority = llm.vllm_config.scheduler_config.policy == "priority"
         config, tokenizer = llm.model_config, llm.renderer.tokenizer
         if config.runner_type != "generate" and not settings.pools:
@@ -61,13 +68,13 @@ class VllmEngine:
             max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else _MOST_LOGPROBS,
             batch_size=compat.batch_size(llm.vllm_config),
             orders_its_queue=self._by_priority,
-            adapter_capacity=lora.adapter_capacity(settings),
+            adapter_capacity=lora.adapter_capacity(settings, compat.has_extension(llm)),
             # Both, whatever the back end: xgrammar alone passes a regex that then kills vLLM.
             constraint_libraries=["xgrammar", "llguidance"],
             limits=compat.limits(llm.vllm_config, len(eos_ids)),
             layers=lora.LoadedLayers(settings, llm) if _asks_workers(llm) else None,
             spell_bad_words=sampling.BadWordSpeller(tokenizer),
-            vet_adapter=functools.partial(lora.check_config, llm),
+            vet_adapter=functools.partial(lora.prepare_config, llm),
             chat_template=None if settings.pools else renderer.found_template(),
             render_chat=renderer,
             renders_every_chat=renderer.renders_every_chat,
@@ -80,8 +87,8 @@ class VllmEngine:
             self.pooler = pooling.Pooler(settings, config)
             self.pooler.amend(self.info)
 
-    async def _prompt(self, sequence: Sequence) -> Any:
-        prompt: dict[str, Any] = {"cache_salt": sequence.cache_salt} if sequence.cache_salt else {}
+    async def _prompt(self, sequence: Sequence, salt: str | None) -> Any:
+        prompt: dict[str, Any] = {"cache_salt": salt} if salt else {}
         if sequence.media:  # with the ids alone, the model would see placeholders and no picture
             return {**sequence.media, **prompt}
         if sequence.embeds:
@@ -112,12 +119,12 @@ class VllmEngine:
             return RequestError(message, param=param)
         return RequestError(f"vLLM failed: {describe(error)}", getattr(error, "http_status", 500))
 
-    async def _add(self, sequence: Sequence, params: Any) -> Any:
+    async def _add(self, sequence: Sequence, params: Any, salt: str | None) -> Any:
         """Submit a sequence, and return the collector of its outputs."""
         add = self.llm.add_request
         return await add(
             sequence.key,
-            await self._prompt(sequence),
+            await self._prompt(sequence, salt),
             params,
             lora_request=lora.lora_request(sequence.adapter) if sequence.adapter else None,
             priority=sampling.queue_priority(sequence) if self._by_priority else 0,
@@ -132,8 +139,19 @@ class VllmEngine:
     async def generate(self, sequence: Sequence, sink: Sink) -> None:
         reader = Reader(sequence, sink, self.info.eos_ids)
         try:
+            return await self._read(sequence, reader, self._salts.shared(sequence))
+        except NotFiniteError:
+            self._salts.abandon_cache(sequence)
+            if reader.begun:
+                raise
+        # The NaN may have come from a prefix that another request cached.
+        reader = Reader(sequence, sink, self.info.eos_ids)
+        await self._read(sequence, reader, self._salts.private(sequence))
+
+    async def _read(self, sequence: Sequence, reader: Reader, salt: str | None) -> None:
+        try:
             params = sampling.sampling_params(sequence, self._avoids_cache(sequence))
-            await reader.read(await self._add(sequence, params), self.shortcut)
+            await reader.read(await self._add(sequence, params, salt), self.shortcut)
         except Exception as error:
             raise self._failure(error, sequence, reader.begun) from None
         finally:
@@ -143,7 +161,7 @@ class VllmEngine:
     async def pool(self, sequence: Sequence) -> np.ndarray:
         collector, output = None, None
         try:
-            collector = await self._add(*self.pooler.prepare(sequence))
+            collector = await self._add(*self.pooler.prepare(sequence), sequence.cache_salt)
             while not (output := await collector.get()).finished:
                 pass
             if getattr(output, "error", None) or not output.outputs.data.numel():
@@ -189,6 +207,7 @@ class VllmEngine:
 async def load(settings: Settings) -> VllmEngine:
     # A fork would copy this process's threads and sockets, DJL's among them.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    nans.ask_vllm_to_count()
     compat.warn_if_untried()
     args = arguments.engine_arguments(settings)
     parallel.prepare(settings, args)
@@ -200,6 +219,7 @@ async def load(settings: Settings) -> VllmEngine:
     try:
         envs.enable_envs_cache()  # as its own processes do; else it reads a variable every token
         await compat.mend_cpu_runner(llm)
+        await nans.guard_workers(llm)
         refusal = await lora.guard_head(llm) if settings.enable_lora else None
         engine = VllmEngine(settings, llm, refusal)
         if settings.pools:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import json
 from collections.abc import Collection
 from typing import Any
 
@@ -11,7 +12,8 @@ from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
 from slotwise.adapters.checkpoint import Checkpoint, is_embedding, is_head
-from slotwise.adapters.files import BadAdapterError, lora_layers, read_config
+from slotwise.adapters.files import CONFIG, BadAdapterError, lora_layers, read_config
+from slotwise.adapters.targeting import plain_patterns
 from slotwise.common.tensors import Tensor
 from slotwise.common.types import Json
 from slotwise.engines.base import accepted
@@ -27,9 +29,14 @@ _LINEAR_LAYERS = """q_proj k_proj v_proj qkv_proj o_proj gate_proj up_proj gate_
 _EMBEDDING_OPTION = "enable_lora_embedding_modules"
 
 
-def adapter_capacity(settings: Settings) -> int | None:
-    """On a CPU, vLLM gives base rows the adapter in its last slot. So that slot stays empty."""
-    return settings.max_loras if current_platform.is_cpu() else None
+def adapter_capacity(settings: Settings, has_extension: bool) -> int | None:
+    """Return how many adapters may be loaded, where vLLM must never evict one from its slot.
+
+    On a CPU, vLLM gives base rows the adapter in its last slot, so that slot stays empty. On a GPU,
+    an eviction is safe on the first releases only with the worker extension's patch.
+    """
+    unpatched = compat.misses_moved_adapters() and not has_extension
+    return settings.max_loras if current_platform.is_cpu() or unpatched else None
 
 
 def _wants_embedding_layers(settings: Settings) -> bool:
@@ -47,7 +54,7 @@ def _wants_embedding_layers(settings: Settings) -> bool:
 
 def arguments(settings: Settings) -> Json:
     """Return the engine arguments that turn LoRA on."""
-    slots = settings.max_loras + (adapter_capacity(settings) is not None)
+    slots = settings.max_loras + current_platform.is_cpu()
     rank, embedding_layers = settings.max_lora_rank, _wants_embedding_layers(settings)
     values: Json = {
         "enable_lora": True,
@@ -71,13 +78,24 @@ def lora_request(adapter: Adapter) -> Any:
     return LoRARequest(name, number, path)
 
 
-def check_config(llm: Any, adapter: Adapter) -> None:
-    PEFTHelper.from_local_dir(str(adapter.path), None).validate_legal(llm.vllm_config.lora_config)
-    # Older releases drop these without a word, and then compute another adapter.
+def prepare_config(llm: Any, adapter: Adapter) -> None:
+    """Rewrite the private copy's config for vLLM, and raise if this release cannot apply it.
+
+    The worker matches patterns between two steps, with another library than the one that vetting
+    tried them on. So it is given only plain ones, which mean the same.
+    """
     config = read_config(adapter.path)
-    for name in ("rank_pattern", "alpha_pattern"):
-        if config.get(name) and name not in PEFTHelper.__dataclass_fields__:
+    patterns = plain_patterns(config, adapter.layers)
+    for name, pattern in patterns.items():
+        # Older releases drop these without a word, and then compute another adapter.
+        if pattern and name not in PEFTHelper.__dataclass_fields__:
             raise ValueError(f"this vLLM ignores its {name}")
+    # Vetting found no bias and a harmless init, but vLLM refuses some by their names alone.
+    config.update(patterns, bias="none", init_lora_weights=True)
+    draft = adapter.path / f"{CONFIG}.new"
+    draft.write_text(json.dumps(config))
+    draft.replace(adapter.path / CONFIG)
+    PEFTHelper.from_local_dir(str(adapter.path), None).validate_legal(llm.vllm_config.lora_config)
 
 
 async def guard_head(llm: Any) -> str | None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from slotwise.common.errors import RequestError
+from slotwise.engines.base import check_prompt_logprobs
 from slotwise.engines.vllm import compat
 from slotwise.protocol.engine import Sequence, Sink, Step
 from slotwise.protocol.events import TopLogprobs
@@ -26,6 +27,7 @@ def _add_first_facts(step: Step, output: Any) -> None:
             }
             for position in output.prompt_logprobs
         ]
+        check_prompt_logprobs(step.prompt_logprobs)
 
 
 class _Bans:

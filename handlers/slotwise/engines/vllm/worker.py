@@ -1,6 +1,7 @@
 """Methods that vLLM mixes into its workers, where the loaded model can be asked and patched.
 
-Like `compat.py`, this depends on vLLM's private names. It is used with LoRA, and on a CPU.
+Like `compat.py`, this depends on vLLM's private names. It is used with LoRA or prompt embeddings,
+and on a CPU.
 """
 
 import functools
@@ -11,10 +12,12 @@ from typing import Any
 
 from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 from vllm.lora.lora_model import LoRAModel
+from vllm.lora.model_manager import LoRAModelManager
 from vllm.lora.utils import parse_fine_tuned_lora_name
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from slotwise.engines.vllm.compat import USERS_EXTENSION_VARIABLE
+from slotwise.engines.vllm import nan_runner
+from slotwise.engines.vllm.compat import USERS_EXTENSION_VARIABLE, misses_moved_adapters
 
 _Size = tuple[int, int] | None
 
@@ -129,6 +132,24 @@ def _embed_any_shape(self: Any, ids: Any) -> Any:
 # At import, so that it is in place before the model is compiled.
 VocabParallelEmbeddingWithLoRA.forward = _embed_any_shape
 
+_activate = LoRAModelManager.activate_adapter
+
+
+def _activate_and_remap(self: Any, lora_id: int) -> Any:
+    """A monkeypatch: map tokens to slots anew once an adapter has taken a slot.
+
+    Loading an adapter evicts one that may be generating, which the next step puts in another slot.
+    With the old map, running requests would get each other's weights until the batch changed.
+    """
+    took_a_slot = _activate(self, lora_id)
+    if took_a_slot:
+        self._last_mapping = None
+    return took_a_slot
+
+
+if misses_moved_adapters():
+    LoRAModelManager.activate_adapter = _activate_and_remap
+
 _users = os.environ.get(USERS_EXTENSION_VARIABLE)
 _UsersExtension: Any = resolve_obj_by_qualname(_users) if _users else type("NoExtension", (), {})
 
@@ -138,6 +159,15 @@ class Extension(_UsersExtension):  # type: ignore[misc]
         from slotwise.engines.vllm import cpu_runner
 
         cpu_runner.mend(self.model_runner)
+
+    def slotwise_contain_nans(self) -> bool:
+        """Return whether freed cache blocks are now safe to use again."""
+        nan_runner.count_for_each_request(self.model_runner)
+        try:
+            nan_runner.zero_new_blocks(self.model_runner)
+        except AssertionError:  # older releases need all layers' blocks to be of one size
+            return False
+        return True
 
     def slotwise_layer_sizes(self, layers: list[str]) -> dict[str, _Size]:
         """Return those of PEFT's layer names that this worker would apply."""
