@@ -74,6 +74,33 @@ async def test_lmis_keys_become_constructor_arguments(served):
     assert args.lora_config.max_lora_rank == 32 and local.engine.info.context_length == 300
 
 
+@pytest.mark.parametrize("name", ["presence_penalty", "frequency_penalty"])
+async def test_penalties_count_the_output_of_every_part_and_not_the_prompt(
+    served, tiny, small_parts, name
+):
+    # A prompt with the model's own favourite tokens, which a penalty on the prompt would ban.
+    prompt = models.ids_of("Hello") + models.reference(tiny.base, "Hello", 20)
+
+    def penalise(ids, scores):
+        counts = ids[0, len(prompt) :].bincount(minlength=scores.shape[1])
+        return scores - 2.0 * (counts if name == "frequency_penalty" else counts > 0)
+
+    expected = models.reference(tiny.base, prompt, 30, logits_processor=[penalise])
+    async with served(**CPP, max_seq_len=len(prompt) + 30) as local:
+        request = sequence(prompt, 30, {name: 2.0})
+        assert await tokens_of(local.engine, request) == expected
+
+
+async def test_penalties_are_refused_where_they_would_count_the_prompt(
+    served, tensorrt_llm, monkeypatch
+):
+    monkeypatch.delitem(tensorrt_llm.SamplingParams.__annotations__, "prompt_ignore_length")
+    async with served(**CPP) as local:
+        for name in ("presence_penalty", "frequency_penalty"):
+            answer = await local.ask(lmi("Hi", **{name: 0.5}))
+            assert answer.status == 400 and name in answer.body.decode()
+
+
 async def test_what_it_would_ignore_is_refused_with_the_setting(served, tiny):
     refusals = [
         ({"seed": 1, "do_sample": True}, "option.sampler_type=TRTLLMSampler"),

@@ -194,6 +194,11 @@ class Executor:
         if self._full_sampler and (penalty := params.repetition_penalty):
             scores = logits[seen]
             logits[seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
+        if self._full_sampler and (params.presence_penalty or params.frequency_penalty):
+            counted = torch.tensor(seen[params.prompt_ignore_length or 0 :], dtype=torch.long)
+            counts = counted.bincount(minlength=len(logits))
+            logits = logits - counts * (params.frequency_penalty or 0)
+            logits = logits - (counts > 0) * (params.presence_penalty or 0)
         unset = params.temperature is None and params.top_p is None and params.top_k is None
         unset |= self._sampler == "greedy"
         if unset or params.top_k == 1 or params.top_p == 0 or params.temperature == 0:

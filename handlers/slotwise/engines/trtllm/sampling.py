@@ -33,6 +33,7 @@ _RANGES = {
 # These never change which token has the highest logit.
 _KEEP_THE_BEST_TOKEN = ("top_p", "top_k", "min_p", "ignore_eos", "stop_token_ids")
 _BANNED = -1e9
+_OUTPUT_PENALTIES = ("presence_penalty", "frequency_penalty")
 
 
 def honoured(profile: Profile, arguments: Json) -> tuple[dict[str, Check | None], dict[str, str]]:
@@ -41,11 +42,15 @@ def honoured(profile: Profile, arguments: Json) -> tuple[dict[str, Check | None]
     refusals["prompt_embeds"] = "TensorRT-LLM takes no embeddings as a prompt"
     if not arguments.get("guided_decoding_backend"):
         refusals["structured_outputs"] = "set option.guided_decoding_backend=xgrammar"
+    annotations = typing.get_type_hints(SamplingParams)
     refusals.update(profile.refusals)
+    if "prompt_ignore_length" not in annotations:
+        reason = "this TensorRT-LLM would count the prompt's tokens too; it needs a newer release"
+        refusals.update(dict.fromkeys(_OUTPUT_PENALTIES, reason))
     options: dict[str, Check | None] = dict.fromkeys(
         ("logit_bias", "bad_words", "cache_salt", "prompt_logprobs", "structured_outputs")
     )
-    for name, annotation in typing.get_type_hints(SamplingParams).items():
+    for name, annotation in annotations.items():
         if may_pass_through(name) and name not in refusals:
             options[name] = _RANGES.get(name) or from_annotation(annotation)
     return {name: check for name, check in options.items() if name not in refusals}, refusals
@@ -109,6 +114,9 @@ def sampling_params(
     if any(token >= vocab_size or token < 0 for token in options.get("bad_token_ids", ())):
         raise RequestError(f"bad_token_ids must be below {vocab_size}", param="bad_token_ids")
     options["min_tokens"] = part.min_tokens
+    if any(options.get(name) for name in _OUTPUT_PENALTIES):
+        # Only the output counts, and that includes the earlier parts' output in a part's prompt.
+        options.setdefault("prompt_ignore_length", len(sequence.token_ids))
     if bias := {**options.pop("logit_bias", {}), **dict.fromkeys(part.banned, _BANNED)}:
         options["embedding_bias"] = torch.zeros(vocab_size, dtype=torch.float32)
         options["embedding_bias"][list(bias)] = torch.tensor(list(bias.values()))
