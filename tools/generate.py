@@ -43,6 +43,7 @@ def reference() -> str:
         "Other spellings": spellings(keys.ALIASES),
         "Other spellings on TensorRT-LLM": spellings(keys.TRTLLM_ALIASES),
         "Dead keys, which warn": grouped("What to do", keys.DEAD),
+        "Refused keys": grouped("What to do", keys.REFUSED),
     }
     return "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
 
@@ -54,6 +55,8 @@ def refresh_engine_keys() -> None:
             distribution = metadata.packages_distributions()[folder.name][0]
             found = engine_keys.scan(engine, folder)
             listed[engine] = {"version": metadata.version(distribution), "keys": found}
+            for option in engine_keys.PARSER_REGISTRIES if engine == "vllm" else ():
+                listed[engine][option] = engine_keys.scan_parsers(option, folder)
     engine_keys.GENERATED.write_text(json.dumps(listed, indent=1, sort_keys=True) + "\n")
 
 

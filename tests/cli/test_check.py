@@ -14,6 +14,7 @@ from tests.support import djl, models
 from tests.support.servers import write_model_dir
 
 SOUND = "engine=Python\noption.entryPoint=slotwise.handler\nretry_threshold=10\n"
+TRTLLM = "option.llm_engine=trtllm\noption.backend=pytorch\n"
 
 
 @pytest.fixture
@@ -74,9 +75,9 @@ def test_the_mode_that_djl_chooses(check, lines, mode, engine, slots):
     [
         (
             "option.max_modle_len=64",
-            r"warning serving.properties:4: .* did you mean option.max_model_len\?",
+            r"error serving.properties:4: .* did you mean option.max_model_len\?",
         ),
-        ("Option.Max_Model_Len=64", r"warning .* did you mean option.max_model_len\?"),
+        ("Option.Max_Model_Len=64", r"error .* did you mean option.max_model_len\?"),
         ("option.entrypoint=x", r"warning .* did you mean option.entryPoint\?"),
         ("max_model_len=64", r"warning .* lacks option\. in front \(it works\)"),
         ("option.batch_size=4", "warning .* only without option"),
@@ -106,6 +107,20 @@ def test_the_mode_that_djl_chooses(check, lines, mode, engine, slots):
         ("option.task=translation", "error .* text-embedding, classify or rerank"),
         ("option.tgi_compat=true", "warning .* no effect in async mode"),
         ("option.llm_engine=torch\noption.enforce_eager=true", "warning .* it is for vllm"),
+        ("option.llm_engine=torch\noption.hf_overrides={}", "error .*option.hf_overrides"),
+        ("option.tool_call_parser=hermez", "error .*tool_call_parser.*hermes"),
+        ("option.reasoning_parser=qwen33", "error .*reasoning_parser.*qwen3"),
+        ("option.api_kye=k", "error .*option.api_key"),
+        ("option.enforce_eagre=true", "warning .*option.enforce_eager"),
+        ("option.api_key=", "warning .*option.api_key"),
+        ('option.chat_template="{{ messages }}"', "error .*option.chat_template"),
+        ("option.api_key=k", "warning .*option.api_key"),
+        ("option.adapter_store=../store", "warning .*option.adapter_store"),
+        (f"{TRTLLM}option.load_in_8bit=true", "error .*option.load_in_8bit"),
+        (f"{TRTLLM}option.quantize=awq", "error .*option.quantize"),
+        (f"{TRTLLM}option.max_model_len=8k", "error .*option.max_model_len"),
+        ("option.s3url=s3://bucket/model", "error .*option.s3url"),
+        ("option.max_new_tokens=8", "error .*option.max_new_tokens"),
     ],
 )
 def test_findings(check, lines, pattern):
@@ -125,6 +140,18 @@ def test_findings(check, lines, pattern):
 def test_encodings(check, encoding, words):
     result = check(SOUND.encode(encoding))
     assert not result["ok"] and len(result["said"]) == 1 and words in result["said"][0]
+
+
+@pytest.mark.parametrize("key", ["quantize", "quantization"])
+def test_both_spellings_of_bitsandbytes_choose_torch(check, key):
+    result = check(f"option.{key}=bitsandbytes4")
+    assert result["ok"] and result["engine"] == "torch"
+
+
+@pytest.mark.parametrize(("length", "code"), [("64k", 1), ("1K", 1), ("513", 1), ("0.5k", 0)])
+def test_a_length_above_the_models_is_an_error(run, directory, length, code):
+    config = {"config.json": {"max_position_embeddings": 512}}
+    assert run("check", directory(f"{SOUND}option.max_model_len={length}", config)).code == code
 
 
 def test_the_file_wins_and_the_conflict_is_shown(check, monkeypatch):
@@ -154,6 +181,28 @@ def test_variables_alone(run, tmp_path):
         "source": "environment SM_NUM_GPUS",
     }
     assert settings["option.max_num_seqs"]["value"] == 9
+
+
+def test_a_model_py_may_read_a_key_that_looks_misspelt(run, directory):
+    assert run("check", directory(f"{SOUND}option.chat_templates=x", {"model.py": ""})).code == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "level", "source"),
+    [
+        ("OPTION_SERVED_MODEL_NAME=Zoë".encode("cp1252"), "error", "a.env"),
+        (b'HF_TOKEN="hush"', "error", "a.env:2"),
+        (b"=hush", "error", "a.env:2"),
+        (b"HF_TOKEN=hush # mine", "warning", "a.env:2"),
+        (b"HF_TOKEN=hush ", "warning", "a.env:2"),
+        (b"A=2", "warning", "a.env:2"),
+    ],
+)
+def test_a_variable_that_is_not_read_as_meant(check, tmp_path, line, level, source):
+    (tmp_path / "a.env").write_bytes(b"A=1\n" + line)
+    (finding,) = check("", "--env-file", tmp_path / "a.env")["findings"]
+    assert (finding["level"], finding["source"]) == (level, source)
+    assert "hush" not in finding["message"]
 
 
 def test_secrets_are_never_printed(run, tmp_path, monkeypatch):

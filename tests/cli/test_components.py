@@ -1,6 +1,7 @@
 """Inference components, `slotwise adapters` and `slotwise remove`, through real boto3."""
 
 import io
+import json
 import tarfile
 
 import boto3
@@ -100,27 +101,73 @@ def test_adapters_on_a_url(run, tiny, tmp_path, where):
         return eventually(lambda: text in post(server, lmi("Hi", adapters="new")).body.decode())
 
     folder = tmp_path / "model"
-    with new_server(tiny, folder, *where, adapter_roots=tiny.a.parent) as server:
+    with new_server(tiny, folder, *where, adapter_roots=tiny.a.parent, max_lora_rank=4) as server:
         assert run("adapters", "add", server.url, "new", tiny.a, "--model-dir", folder).code == 0
         assert answers("11:Hi")
         assert run("adapters", "update", server.url, "new", tiny.b).code == 0
         assert answers("22:Hi")
-        if server.host == "native":
-            assert f"new\tregistered\t{tiny.b}" in run("adapters", "list", server.url).out
+        assert f"new\tregistered\t{tiny.b}" in run("adapters", "list", server.url).out
         narrow = write_model_dir(tmp_path / "narrow", model_id=tiny.base, max_lora_rank=4)
         refused = run("adapters", "update", server.url, "new", tiny.c, "--model-dir", narrow)
         assert "its rank 8 is above" in refused.err and answers("22:Hi")
+        # Without --model-dir, only the server knows that the rank is too high.
+        for action, name in (("update", "new"), ("add", "wide")):
+            refused = run("adapters", action, server.url, name, tiny.c)
+            assert refused.code == 1 and "max_lora_rank" in refused.err and answers("22:Hi")
+        listed = run("adapters", "list", server.url).out
+        assert f"registered\t{tiny.c}" not in listed and "wide" not in listed
+        assert run("adapters", "add", server.url, "wide", tiny.a).code == 0
         assert run("adapters", "remove", server.url, "new").code == 0
         assert answers("is not registered")
 
 
-def test_remove_leaves_what_another_endpoint_uses(run, aws, archive):
-    assert run("deploy", archive(), *NEW).code == 0
-    (key,) = keys()
-    assert run("deploy", f"s3://bucket/{key}", *NEW, "--endpoint", "prod").code == 0
-    assert run("remove", "demo", "--yes").code == 0 and keys() == [key]
-    variants = aws.calls[-2][1]["ProductionVariants"]
-    aws.create_endpoint_config(EndpointConfigName="own", ProductionVariants=variants)
-    aws.update_endpoint(EndpointName="prod", EndpointConfigName="own")
-    assert "nothing for prod that can be deleted" in run("remove", "prod", "--yes").err
-    assert len(aws.list_models()["Models"]) == len(aws.list_endpoints()["Endpoints"]) == 1
+def test_an_update_keeps_a_components_policy_alarms_and_variables(run, aws, archive, tiny):
+    policy = {
+        "RollingUpdatePolicy": {
+            "MaximumBatchSize": {"Type": "COPY_COUNT", "Value": 1},
+            "WaitIntervalInSeconds": 60,
+        },
+        "AutoRollbackConfiguration": {"Alarms": [{"AlarmName": "errors"}]},
+    }
+    assert run("deploy", archive(), *BASE).code == 0
+    assert run("adapters", "add", "demo", "x", tiny.a, *UPLOAD).code == 0
+    for component in aws.components.values():
+        component["LastDeploymentConfig"] = policy
+        container = component["Specification"].setdefault("Container", {})
+        container["Environment"] = {"KEPT": "1", "CHANGED": "1"}
+
+    update = ["--endpoint", "demo", "--component", "base", "--env", "CHANGED=2"]
+    assert run("deploy", *update).code == 0
+    assert run("adapters", "update", "demo", "x", tiny.b, *UPLOAD).code == 0
+    for (_, sent), changed in zip(aws.calls[-2:], "21", strict=True):
+        assert sent["DeploymentConfig"] == policy
+        variables = sent["Specification"]["Container"]["Environment"]
+        assert variables == {"KEPT": "1", "CHANGED": changed}
+
+
+def test_several_specifications_and_instance_pools_are_refused(run, aws, archive, tmp_path):
+    assert run("deploy", archive(), *BASE).code == 0
+    aws.components["base"]["Specifications"] = [aws.components["base"].pop("Specification")]
+    pools = [{"InstanceType": "ml.g6.xlarge", "Priority": 1}]
+    aws.create_endpoint_config(
+        EndpointConfigName="pooled",
+        ProductionVariants=[{"VariantName": "v", "InstancePools": pools}],
+    )
+    aws.create_endpoint(EndpointName="pooled", EndpointConfigName="pooled")
+    (tmp_path / "extra.json").write_text(json.dumps({"Variant": {"InstancePools": pools}}))
+    aws.calls.clear()
+    for flags, field in (
+        (["--endpoint", "demo", "--component", "base"], "Specifications"),
+        (["--endpoint", "pooled"], "InstancePools"),
+        (
+            [archive(), *NEW, "--endpoint", "new", "--extra", tmp_path / "extra.json"],
+            "InstancePools",
+        ),
+    ):
+        done = run("deploy", *flags)
+        assert done.code == 1 and field in done.err
+    assert not aws.calls
+
+
+def test_listing_the_adapters_of_no_endpoint_fails(run, aws):
+    assert run("adapters", "list", "misspelt").code == 1

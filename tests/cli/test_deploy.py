@@ -116,6 +116,21 @@ def test_start_up_follows_the_loading_timeout(run, aws, archive, monkeypatch, li
     assert waits == [2400 + seconds]
 
 
+def test_a_timeout_of_an_hour_is_kept(run, aws, archive, monkeypatch):
+    waits = []
+    monkeypatch.setattr("slotwise.sagemaker.endpoint.wait", lambda *given: waits.append(given[-1]))
+    flags = ["--timeout", 3600, "--env", "MODEL_LOADING_TIMEOUT=3000"]
+    assert run("deploy", archive(), *NEW, *flags).code == 0 and waits == [3600]
+
+
+@pytest.mark.parametrize("key", ["model_id", "adapter_store"])
+def test_a_path_outside_the_model_data_is_named(run, aws, directory, tiny, key):
+    folder = directory(f"option.{key}={tiny.base}")
+    assert f"option.{key}" in run("check", folder, "--strict").out.partition("\nmode ")[0]
+    done = run("deploy", folder, *NEW, "--dry-run")
+    assert done.code == 1 and f"option.{key}" in done.out
+
+
 def test_an_update_never_shortens_start_up_unless_extra_does(run, aws, archive, tmp_path):
     assert run("deploy", archive(), *NEW).code == 0
     assert run("deploy", archive("option.model_loading_timeout=3000"), *NEW).code == 0

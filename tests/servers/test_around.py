@@ -31,9 +31,8 @@ def test_one_model_and_the_tokenizer(server):
     assert "in tokens" in post(server, {"tokens": [-1]}, path="/detokenize").error
 
 
-@native
-def test_boto3_needs_only_the_endpoint_url(server):
-    runtime = boto3.client(
+def runtime_of(server):
+    return boto3.client(
         "sagemaker-runtime",
         endpoint_url=server.url,
         region_name="us-east-1",
@@ -41,6 +40,24 @@ def test_boto3_needs_only_the_endpoint_url(server):
         aws_secret_access_key="any",
         config=botocore.config.Config(proxies={}),
     )
+
+
+def test_a_component_is_looked_for_in_the_store(tiny, tmp_path):
+    models.altered(tiny.b, tmp_path / "store" / "stored")
+    where = (tmp_path / "model", "native", "async", "scripted")
+    with new_server(tiny, *where, adapter_store=tmp_path / "store") as server:
+        reply = runtime_of(server).invoke_endpoint(
+            EndpointName="e",
+            InferenceComponentName="stored",
+            ContentType="application/json",
+            Body=json.dumps(lmi("Hi")),
+        )
+        assert json.load(reply["Body"])["generated_text"] == "22:Hi"
+
+
+@native
+def test_boto3_needs_only_the_endpoint_url(server):
+    runtime = runtime_of(server)
 
     def call(body, **more):
         return {
@@ -53,10 +70,13 @@ def test_boto3_needs_only_the_endpoint_url(server):
     whole = runtime.invoke_endpoint(**call(lmi("Hi"), InferenceComponentName="a", InferenceId="7"))
     assert json.load(whole["Body"])["generated_text"] == "11:Hi"
     assert whole["CustomAttributes"] == "request_id=7;adapter=a"
+    with pytest.raises(runtime.exceptions.ModelError) as failure:
+        runtime.invoke_endpoint(**call(lmi("Hi"), InferenceComponentName="misspelt"))
+    assert failure.value.response["OriginalStatusCode"] == 404
     for streams in (True, False):
         body = lmi("Grüße", stream=streams)
         reply = runtime.invoke_endpoint_with_response_stream(
-            **call(body, InferenceComponentName="x")
+            **call(body, InferenceComponentName="lmi")
         )
         data = b"".join(event["PayloadPart"]["Bytes"] for event in reply["Body"])
         assert parse_lines(data.decode().splitlines())[-1]["generated_text"] == "Grüße"

@@ -37,7 +37,8 @@ def test_openai_routes(server):
 @native
 def test_batch_transform_is_told_how_to_send(server):
     parameters = server.http.get("/execution-parameters").json()
-    assert parameters["BatchStrategy"] == "MULTI_RECORD"
+    assert parameters["BatchStrategy"] == "SINGLE_RECORD"
+    assert parameters["MaxConcurrentTransforms"] > 1
     assert parameters["MaxConcurrentTransforms"] * parameters["MaxPayloadInMB"] <= 100
 
 

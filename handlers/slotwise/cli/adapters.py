@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import quote
 
 import typer
 
@@ -15,13 +14,14 @@ from slotwise.adapters.checkpoint import Checkpoint
 from slotwise.adapters.files import BadAdapterError
 from slotwise.adapters.sources import ARCHIVE, Rules, is_remote, open_source
 from slotwise.adapters.vetting import vet
+from slotwise.cli.adapter_routes import AdapterRoutes
 from slotwise.cli.options import ApiKey, Target, Uploads
 from slotwise.common.errors import LoadError, printable
 from slotwise.common.s3 import S3Error, split
 from slotwise.common.types import Json
 from slotwise.preflight.inspection import inspect
 from slotwise.sagemaker import aws, calls, components, endpoint
-from slotwise.sagemaker.client import is_url, refusal
+from slotwise.sagemaker.client import is_url
 from slotwise.settings.model import Settings
 
 app = typer.Typer(help="Add, update, remove and list adapters.", no_args_is_help=True)
@@ -29,7 +29,10 @@ app = typer.Typer(help="Add, update, remove and list adapters.", no_args_is_help
 _WAIT_SECONDS = 1800
 _ANY_RANK = 1 << 16
 Name = Annotated[str, typer.Argument(help="The adapter's name.")]
-Src = Annotated[str, typer.Argument(help="A folder, a .tar.gz, s3:// or hf://.")]
+Src = Annotated[
+    str,
+    typer.Argument(help="A folder, a .tar.gz, s3:// or hf://. A DJL server's URL takes a folder."),
+]
 ModelDir = Annotated[
     Path | None, typer.Option(exists=True, help="The served model, to vet the adapter against.")
 ]
@@ -55,32 +58,15 @@ def _vetted(src: str, model_dir: Path | None) -> Iterator[Path]:
         yield folder
 
 
-def _ask(url: str, key: str | None, method: str, path: str = "", **query: str) -> Json:
-    import httpx
-
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    address = f"{url.rstrip('/')}/adapters{path}"
-    try:
-        reply = httpx.request(method, address, params=query, headers=headers, timeout=600)
-        if reply.status_code != 200:
-            raise refusal(reply.status_code, reply.content)
-        return dict(reply.json()) if method == "GET" else {}
-    except (httpx.HTTPError, ValueError) as error:
-        raise LoadError(f"the request to {address} failed: {error}") from None
-
-
-def _send_to_url(
-    url: str, name: str, src: str, model_dir: Path | None, key: str | None, is_new: bool
-) -> None:
-    if is_remote(src) or os.path.exists(src):
-        with _vetted(src, model_dir):
-            src = src if is_remote(src) else os.path.abspath(src)
-    else:
+def _source_for_server(src: str, model_dir: Path | None) -> str:
+    """Vet the adapter if this machine can read it, and return the `src` to send."""
+    if not (is_remote(src) or os.path.exists(src)):
         typer.echo(f"note: {src} is not on this machine, so only the server vets it")
-    if is_new:
-        _ask(url, key, "POST", name=name, src=src)
-    else:
-        _ask(url, key, "POST", f"/{quote(name, safe='')}/update", src=src)
+        return src
+    if is_remote(src):
+        typer.echo("note: only the native host fetches a URL; DJL needs a folder that it can read")
+    with _vetted(src, model_dir):
+        return src if is_remote(src) else os.path.abspath(src)
 
 
 def _adapter_component(client: Any, endpoint_name: str, name: str) -> Json:
@@ -100,7 +86,7 @@ def _only_base(client: Any, endpoint_name: str) -> str:
 
 
 def _send_to_endpoint(
-    session: Any, target: str, name: str, folder: Path, s3: str | None, base: str, is_new: bool
+    session: Any, target: str, name: str, folder: Path, s3: str | None, base: str, old: Json | None
 ) -> None:
     """The upload is the vetted copy, with its files at the root as SageMaker wants them."""
     if not (s3 or "").startswith("s3://"):
@@ -108,7 +94,7 @@ def _send_to_endpoint(
     url = f"{(s3 or '').rstrip('/')}/{target}/{endpoint.new_stamp()}/{name}{ARCHIVE}"
     client, call = (
         session.client("sagemaker"),
-        components.adapter_call(target, name, base, url, is_new),
+        components.adapter_call(target, name, base, url, old),
     )
     calls.validate(client, [call])
     packed = folder.with_suffix(ARCHIVE)
@@ -133,11 +119,11 @@ def add(
 ) -> None:
     """Vet an adapter and register it."""
     if is_url(target):
-        _send_to_url(target, name, src, model_dir, api_key, is_new=True)
+        AdapterRoutes(target, api_key).add(name, _source_for_server(src, model_dir))
     else:
         with _vetted(src, model_dir) as folder, aws.session(region) as session:
             base = base or _only_base(session.client("sagemaker"), target)
-            _send_to_endpoint(session, target, name, folder, s3, base, is_new=True)
+            _send_to_endpoint(session, target, name, folder, s3, base, old=None)
     typer.echo(f"Added {name}.")
 
 
@@ -153,11 +139,12 @@ def update(
 ) -> None:
     """Vet new weights for an adapter, and replace the old ones."""
     if is_url(target):
-        _send_to_url(target, name, src, model_dir, api_key, is_new=False)
+        AdapterRoutes(target, api_key).update(name, _source_for_server(src, model_dir))
     else:
         with _vetted(src, model_dir) as folder, aws.session(region) as session:
-            base = components.base_of(_adapter_component(session.client("sagemaker"), target, name))
-            _send_to_endpoint(session, target, name, folder, s3, str(base), is_new=False)
+            old = _adapter_component(session.client("sagemaker"), target, name)
+            components.require_one_specification(old)
+            _send_to_endpoint(session, target, name, folder, s3, str(components.base_of(old)), old)
     typer.echo(f"Updated {name}.")
 
 
@@ -165,7 +152,7 @@ def update(
 def remove(target: Target, name: Name, region: str | None = None, api_key: ApiKey = None) -> None:
     """Unregister an adapter."""
     if is_url(target):
-        _ask(target, api_key, "DELETE", f"/{quote(name, safe='')}")
+        AdapterRoutes(target, api_key).remove(name)
     else:
         with aws.session(region) as session:
             client = session.client("sagemaker")
@@ -174,24 +161,20 @@ def remove(target: Target, name: Name, region: str | None = None, api_key: ApiKe
     typer.echo(f"Removed {name}.")
 
 
-def _rows(target: str, region: str | None, key: str | None) -> Iterator[tuple[str, str, str]]:
-    if not is_url(target):
-        with aws.session(region) as session:
-            for one in components.on_endpoint(session.client("sagemaker"), target):
-                if components.base_of(one):
-                    state = one.get("FailureReason") or one["InferenceComponentStatus"]
-                    yield one["InferenceComponentName"], state, components.artifact_of(one)
-        return
-    token = "0"
-    while token:
-        page = _ask(target, key, "GET", next_page_token=token)
-        for one in page["adapters"]:
-            yield one["name"], one.get("error", "registered"), one.get("src", "")
-        token = page.get("nextPageToken", "")
+def _component_rows(target: str, region: str | None) -> Iterator[tuple[str, str, str]]:
+    with aws.session(region) as session:
+        client = session.client("sagemaker")
+        client.describe_endpoint(EndpointName=target)  # a misspelt name would list nothing
+        for one in components.on_endpoint(client, target):
+            if components.base_of(one):
+                state = one.get("FailureReason") or one["InferenceComponentStatus"]
+                yield one["InferenceComponentName"], state, components.artifact_of(one)
 
 
 @app.command("list")
 def list_(target: Target, region: str | None = None, api_key: ApiKey = None) -> None:
     """Print each adapter's name, state and source."""
-    for row in _rows(target, region, api_key):
+    is_server = is_url(target)
+    rows = AdapterRoutes(target, api_key).rows() if is_server else _component_rows(target, region)
+    for row in rows:
         typer.echo("\t".join(map(printable, row)))

@@ -9,6 +9,7 @@ import typer
 
 from slotwise.cli import deploy_checks
 from slotwise.cli.options import Env, EnvFile, Uploads, read_variables
+from slotwise.cli.package import report_left_out
 from slotwise.common.errors import LoadError
 from slotwise.common.s3 import split
 from slotwise.common.types import Json
@@ -17,25 +18,13 @@ from slotwise.sagemaker import archive, aws, calls, components, endpoint
 from slotwise.sagemaker.calls import Call
 from slotwise.sagemaker.endpoint import Current, EndpointSpec
 from slotwise.sagemaker.environment import LONGEST_ASYNC_CALL, LONGEST_STREAM
+from slotwise.sagemaker.extra import read_extra
 from slotwise.settings.findings import masked
 
-_USUAL_WAIT = 3600
 _SECONDS_BEFORE_START_UP = 2400  # for SageMaker to find instances and fetch the image and model
 
 
-def _read_extra(file: Path | None) -> dict[str, Json]:
-    try:
-        extra = json.loads(file.read_bytes()) if file else {}
-    except ValueError as error:
-        raise LoadError(f"{file} is not JSON: {error}") from None
-    if not isinstance(extra, dict) or not all(
-        name in endpoint.SECTIONS and isinstance(fields, dict) for name, fields in extra.items()
-    ):
-        raise LoadError(f"{file} must hold objects named {', '.join(endpoint.SECTIONS)}")
-    return extra
-
-
-def _upload(s3: Any, source: Path, properties: bytes, uri: str) -> None:
+def _upload(s3: Any, source: Path, recipe: archive.Recipe, uri: str) -> None:
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
 
@@ -49,12 +38,13 @@ def _upload(s3: Any, source: Path, properties: bytes, uri: str) -> None:
         file = source
         if source.is_dir():
             packing, file = bar.add_task("Packing", total=None), Path(folder, "model.tar.gz")
-            archive.build(
+            left_out = archive.build(
                 source,
-                properties,
+                recipe,
                 file,
                 advance=lambda done, total: bar.update(packing, completed=done, total=total),
             )
+            report_left_out(left_out)
         task = bar.add_task("Uploading", total=file.stat().st_size)
         s3.upload_file(str(file), bucket, key, Callback=lambda size: bar.advance(task, size))
 
@@ -77,10 +67,14 @@ def _existing_component(client: Any, name: str | None, current: Current) -> Json
     if not (name and has_components):
         return None
     existing = components.describe(client, name, current.endpoint["EndpointName"])
-    if existing and "ModelName" not in existing["Specification"]:
+    if existing is None:
+        return None
+    components.require_one_specification(existing)
+    if "ModelName" not in existing["Specification"]:
         raise LoadError(f"the component {name} has no model, so deploy cannot update it")
-    if existing:
-        current.model = endpoint.describe_model(client, existing["Specification"]["ModelName"])
+    current.model = endpoint.describe_model(client, existing["Specification"]["ModelName"])
+    own = {"PrimaryContainer": {"Environment": components.variables_of(existing)}}
+    current.model = endpoint.merged(current.model, own)
     return existing
 
 
@@ -145,8 +139,9 @@ def deploy(
     ] = None,
     region: str | None = None,
     timeout: Annotated[
-        int, typer.Option(help="Seconds to wait for the endpoint. A slow load extends the default.")
-    ] = _USUAL_WAIT,
+        int | None,
+        typer.Option(min=1, help="Seconds to wait. Unset, 2,400 plus the start-up limit."),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the calls and stop.")] = False,
 ) -> None:
     """Check the settings, upload the model, and create or update a SageMaker endpoint."""
@@ -160,7 +155,7 @@ def deploy(
         raise LoadError("uploading needs --s3 s3://bucket/prefix")
     data = f"{(s3 or '').rstrip('/')}/{name}/{stamp}/model.tar.gz" if local else source
     spec = EndpointSpec(name, data, image, role, instance_type, instance_count, ami)
-    spec.variables, spec.extra = read_variables(env_file, env), _read_extra(extra)
+    spec.variables, spec.extra = read_variables(env_file, env), read_extra(extra, bool(component))
     with aws.session(region) as session:
         client, current = session.client("sagemaker"), Current()
         if dry_run and session.get_credentials() is None:
@@ -197,8 +192,8 @@ def deploy(
                 typer.echo(f"{method} {json.dumps(_without_secrets(arguments), indent=2)}")
             return
         if local and data:
-            _upload(session.client("s3"), local, checked.properties, data)
-        if timeout == _USUAL_WAIT:
+            _upload(session.client("s3"), local, checked.recipe, data)
+        if timeout is None:
             limits = endpoint.time_limits(variant, checked.start_up)
             timeout = _SECONDS_BEFORE_START_UP + limits[endpoint.START_UP]
         _carry_out(client, spec, planned, timeout)

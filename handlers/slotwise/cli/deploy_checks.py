@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import typer
 
-from slotwise.cli.package import packaged_properties, require_sound
+from slotwise.cli.package import recipe_for, require_sound
 from slotwise.common.errors import LoadError
 from slotwise.common.types import Json
-from slotwise.preflight import pinning, target
+from slotwise.preflight import paths, pinning, target
 from slotwise.preflight.inspection import inspect
-from slotwise.sagemaker import endpoint, model_data
+from slotwise.sagemaker import archive, endpoint, model_data
 from slotwise.settings import mode, sources
 from slotwise.settings.findings import Findings
 from slotwise.settings.resolve import Resolution
@@ -29,7 +29,7 @@ class Deployment(NamedTuple):
 class Checked(NamedTuple):
     start_up: int = 0  # seconds that the container may need, if more than usual
     has_deadline: bool = True  # or it cannot be known whether it has
-    properties: bytes = b""  # for packaging a local directory
+    recipe: archive.Recipe = archive.Recipe()  # for packaging a local directory
 
 
 def _look_at(s3: Any, deployment: Deployment, scratch: Path) -> Path | None:
@@ -46,6 +46,8 @@ def _look_at(s3: Any, deployment: Deployment, scratch: Path) -> Path | None:
         except model_data.NotReadError as error:
             typer.echo(f"warning: {url} was not checked: {error}")
             return None
+    if (scratch / "adapters").is_dir():
+        typer.echo("note: adapters/ was not checked; slotwise check does that on the directory")
     return scratch if local or url else None
 
 
@@ -88,7 +90,8 @@ def check(s3: Any, deployment: Deployment) -> Checked:
     variables, image = container["Environment"], container["Image"]
     has_data, is_packed_here = bool(endpoint.data_of(container)), bool(local and local.is_dir())
     if variables.get("OPTION_ENTRYPOINT") != ENTRY_POINT and not deployment.is_new_data:
-        return Checked()  # it runs another handler, or its image names the entry point
+        typer.echo(f"note: OPTION_ENTRYPOINT is not {ENTRY_POINT}, so no setting was checked")
+        return Checked()
     if has_data and variables.get("HF_MODEL_ID", "/opt/ml/model") != "/opt/ml/model":
         raise LoadError("HF_MODEL_ID beside model data loads two models; pass --env HF_MODEL_ID=")
     with tempfile.TemporaryDirectory() as scratch:
@@ -102,6 +105,8 @@ def check(s3: Any, deployment: Deployment) -> Checked:
         if folder:
             _check_pins(resolution, folder, variables)
         target.check_image(resolution, image)
+        if target.is_stock(image):
+            paths.refuse_outside(resolution)
         if deployment.instance_type and is_known:
             gpus = deployment.component_gpus
             target.check_instance(resolution, deployment.instance_type, image, gpus)
@@ -112,4 +117,4 @@ def check(s3: Any, deployment: Deployment) -> Checked:
         start_up = _start_up(resolution, variables)
         require_sound(resolution)
         has_deadline = "request_timeout" in resolution.given or not is_known
-        return Checked(start_up, has_deadline, packaged_properties(resolution))
+        return Checked(start_up, has_deadline, recipe_for(resolution))

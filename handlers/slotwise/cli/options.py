@@ -23,6 +23,8 @@ def read_variables(file: Path | None, pairs: list[str] | None) -> dict[str, str]
     variables = sources.read_env_file(file, findings) if file else {}
     if findings.errors:
         raise LoadError(str(findings.errors[0]))
+    for finding in findings:
+        typer.echo(f"warning: {finding}")
     for pair in pairs or ():
         name, equals, value = pair.partition("=")
         if not (name and equals):

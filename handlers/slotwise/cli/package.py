@@ -7,8 +7,8 @@ import typer
 
 from slotwise.cli.check import report_findings
 from slotwise.cli.options import Env, EnvFile, read_variables
-from slotwise.common.errors import LoadError
-from slotwise.preflight import pinning
+from slotwise.common.errors import LoadError, printable
+from slotwise.preflight import paths, pinning
 from slotwise.preflight.inspection import inspect
 from slotwise.sagemaker import archive
 from slotwise.sagemaker.environment import VARIABLES
@@ -29,10 +29,16 @@ def require_sound(resolution: Resolution) -> None:
         raise LoadError("the settings have errors; nothing was done")
 
 
-def packaged_properties(resolution: Resolution) -> bytes:
-    file = resolution.settings.model_dir / FILE_NAME
-    lines = pinning.pins(resolution.entries, resolution.settings)
-    return pinning.pinned(file.read_bytes() if file.is_file() else b"", lines)
+def recipe_for(resolution: Resolution) -> archive.Recipe:
+    model_dir = resolution.settings.model_dir
+    file, lines = model_dir / FILE_NAME, pinning.pins(resolution.entries, resolution.settings)
+    properties = pinning.pinned(file.read_bytes() if file.is_file() else b"", lines)
+    return archive.Recipe(properties, paths.named_inside(resolution))
+
+
+def report_left_out(left_out: list[Path]) -> None:
+    if left_out:
+        typer.echo(f"Left out as training state: {printable(', '.join(map(str, left_out)))}")
 
 
 def package(
@@ -59,19 +65,25 @@ def package(
     from rich.console import Console
     from rich.progress import Progress
 
-    variables = {**VARIABLES, **read_variables(env_file, env)}
+    given = read_variables(env_file, env)
+    variables = {**VARIABLES, **given}
     resolution = inspect(model_dir, None, variables, packaged=True, model_may_follow=True)
     require_sound(resolution)
     with Progress(console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("Packing", total=None)
-        archive.build(
+        left_out = archive.build(
             model_dir,
-            packaged_properties(resolution),
+            recipe_for(resolution),
             output,
             python or archive.DEFAULT_PYTHONS,
             machine,
             lambda done, total: progress.update(task, completed=done, total=total),
         )
+    report_left_out(left_out)
     typer.echo(f"Wrote {output}. Give the endpoint these variables, and do not set HF_MODEL_ID:\n")
     for name, value in VARIABLES.items():
         typer.echo(f"{name}={value}")
+    if others := [
+        name for name in given if given[name] and name not in ("HF_MODEL_ID", *VARIABLES)
+    ]:
+        typer.echo(f"\nThe package does not hold {', '.join(others)}, so set those too.")

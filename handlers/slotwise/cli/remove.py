@@ -2,101 +2,99 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from slotwise.common.errors import LoadError
 from slotwise.common.s3 import split
 from slotwise.common.types import Json
-from slotwise.sagemaker import aws, calls, components, endpoint
+from slotwise.sagemaker import aws, calls, components, endpoint, usage
 
 _WAIT_SECONDS = 1800
-Deletion = tuple[str, Callable[[], object]]  # what it is, and the call that deletes it
 
 
-def _names(client: Any, kind: str, method: str, **filters: str) -> list[str]:
-    pages = client.get_paginator(method).paginate(**filters)
-    return [item[f"{kind}Name"] for page in pages for item in page[f"{kind}s"]]
+class _Resource(NamedTuple):
+    label: str
+    delete: Callable[[], object]
+    is_needed: bool = False
 
 
-def _stamped(client: Any, kind: str, method: str, name: str, running: str | None) -> list[str]:
-    """List the models or configs that deploy named for this endpoint."""
-    prefix = endpoint.name_prefix(name)
-    names = _names(client, kind, method, NameContains=prefix)
-    names = [one for one in names if re.fullmatch(re.escape(prefix) + endpoint.STAMP, one)]
-    # A name that was shortened may be shared with another endpoint.
-    return names if prefix == f"{name}-" else [one for one in names if one == running]
+def _is_stamped(resource: str, name: str) -> bool:
+    return bool(re.fullmatch(re.escape(endpoint.name_prefix(name)) + endpoint.STAMP, resource))
 
 
-def _data_of(client: Any, model_name: str) -> list[str]:
-    model = calls.describe(client, "describe_model", ModelName=model_name) or {}
-    containers = [model.get("PrimaryContainer") or {}, *(model.get("Containers") or ())]
-    return [url for container in containers if (url := endpoint.data_of(container))]
+def _made_by_deploy(names: Iterable[str], name: str, running: str | None) -> list[str]:
+    """Choose the models or configs that deploy named for this endpoint."""
+    stamped = sorted(one for one in names if _is_stamped(one, name))
+    if endpoint.name_prefix(name) == f"{name}-":
+        return stamped
+    return [one for one in stamped if one == running]  # a shortened name may be another's too
 
 
-def _used_by(client: Any, name: str) -> tuple[set[str], list[Json]]:
-    """Return the config, models and URLs that an endpoint needs, and also its components."""
-    config_name = client.describe_endpoint(EndpointName=name)["EndpointConfigName"]
-    config = (
-        calls.describe(client, "describe_endpoint_config", EndpointConfigName=config_name) or {}
-    )
-    variants = [
-        *config.get("ProductionVariants", ()),
-        *(config.get("ShadowProductionVariants") or ()),
-    ]
-    found = (
-        [] if all("ModelName" in one for one in variants) else components.on_endpoint(client, name)
-    )
-    holders = [*variants, *(one.get("Specification", {}) for one in found)]
-    models = [one["ModelName"] for one in holders if "ModelName" in one]
-    urls = [url for model in models for url in _data_of(client, model)]
-    return {config_name, *models, *urls, *map(components.artifact_of, found)}, found
+def _uploads(s3: Any, name: str, urls: set[str]) -> Iterator[str]:
+    """List the archives in `urls` that deploy or `adapters` uploaded, and adapters' earlier ones.
 
-
-def _uploads(s3: Any, name: str, urls: list[str]) -> Iterator[tuple[str, str]]:
-    """List the archives beside those in use too: an adapter's earlier ones are named nowhere."""
+    Those earlier ones are named nowhere. Model data that is not in `urls` is left, since it may
+    belong to another account's endpoint of the same name.
+    """
     stamped = rf"{endpoint.STAMP}/[\w-]+\.tar\.gz"
     matches = (re.fullmatch(rf"(s3://.*/{re.escape(name)}/){stamped}", url) for url in urls)
     for bucket, prefix in sorted({split(match[1]) for match in matches if match}):
         for page in s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
-            for item in page.get("Contents", ()):
-                if re.fullmatch(stamped, item["Key"].removeprefix(prefix)):
-                    yield bucket, item["Key"]
+            for key in (item["Key"] for item in page.get("Contents", ())):
+                url = f"s3://{bucket}/{key}"
+                is_ours = url in urls or not key.endswith("/model.tar.gz")
+                if is_ours and re.fullmatch(stamped, key.removeprefix(prefix)):
+                    yield url
 
 
-def _deletions(session: Any, name: str) -> Iterator[Deletion]:
-    client, s3 = session.client("sagemaker"), session.client("s3")
-    running = (calls.describe(client, "describe_endpoint", EndpointName=name) or {}).get(
-        "EndpointConfigName"
-    )
-    configs = _stamped(client, "EndpointConfig", "list_endpoint_configs", name, running)
-    models = _stamped(client, "Model", "list_models", name, running)
-    goes = running in configs  # otherwise deploy did not make what it runs, or it was rolled back
-    needed: set[str] = set()  # by the endpoints that stay
-    for other in _names(client, "Endpoint", "list_endpoints"):
-        if not (goes and other == name):
-            needed |= _used_by(client, other)[0]
-    urls = [url for model in models for url in _data_of(client, model)]
-    if goes:
-        found = _used_by(client, name)[1]
-        urls += map(components.artifact_of, found)
-        for component in sorted(found, key=lambda one: components.base_of(one) is None):
-            each = component["InferenceComponentName"]
-            yield (
-                f"component {each}",
-                functools.partial(components.delete, client, each, _WAIT_SECONDS),
+def _own_components(client: Any, name: str) -> list[Json]:
+    """Return the endpoint's components, each adapter before its base."""
+    found = components.on_endpoint(client, name)
+    for component in found:
+        models = [one.get("ModelName", "") for one in components.specifications(component)]
+        if not (components.base_of(component) or all(_is_stamped(one, name) for one in models)):
+            raise LoadError(
+                f"{name} also runs the component {component['InferenceComponentName']}, whose "
+                "model deploy did not make; delete that component first"
             )
-        yield f"endpoint {name}", functools.partial(client.delete_endpoint, EndpointName=name)
-    for each in sorted({*configs} - needed):
+    return sorted(found, key=lambda one: components.base_of(one) is None)
+
+
+def _resources(session: Any, name: str) -> Iterator[_Resource]:
+    """List what deploy made, in the order in which it can be deleted."""
+    client, s3 = session.client("sagemaker"), session.client("s3")
+    described = calls.describe(client, "describe_endpoint", EndpointName=name) or {}
+    if (status := described.get("EndpointStatus")) in calls.BUSY:
+        raise LoadError(f"the endpoint {name} is {status}; wait until that has ended")
+    running = described.get("EndpointConfigName")
+    all_configs, all_models = usage.list_configs(client), usage.list_models(client)
+    configs = _made_by_deploy(all_configs, name, running)
+    models = _made_by_deploy(all_models, name, running)
+    if not (configs or models):
+        return
+    goes = running in configs  # otherwise deploy did not make what it runs, or it was rolled back
+    used = usage.Usage(client, name if goes else None, all_configs, all_models, {*configs, *models})
+    found = _own_components(client, name) if goes else []
+    for each in (component["InferenceComponentName"] for component in found):
+        delete = functools.partial(components.delete, client, each, _WAIT_SECONDS)
+        yield _Resource(f"component {each}", delete)
+    if described:
+        delete = functools.partial(endpoint.delete, client, name, _WAIT_SECONDS)
+        yield _Resource(f"endpoint {name}", delete, is_needed=not goes)
+    for each in configs:
         delete = functools.partial(client.delete_endpoint_config, EndpointConfigName=each)
-        yield f"endpoint config {each}", delete
-    for each in sorted({*models} - needed):
-        yield f"model {each}", functools.partial(client.delete_model, ModelName=each)
-    for bucket, key in _uploads(s3, name, urls):
-        if (url := f"s3://{bucket}/{key}") not in needed:
-            yield f"upload {url}", functools.partial(s3.delete_object, Bucket=bucket, Key=key)
+        yield _Resource(f"endpoint config {each}", delete, used.needs(each))
+    for each in models:
+        delete = functools.partial(client.delete_model, ModelName=each)
+        yield _Resource(f"model {each}", delete, used.needs(each))
+    holders = [*found, *(calls.describe(client, "describe_model", ModelName=m) for m in models)]
+    for url in _uploads(s3, name, set(usage.strings_in(holders))):
+        bucket, key = split(url)
+        delete = functools.partial(s3.delete_object, Bucket=bucket, Key=key)
+        yield _Resource(f"upload {url}", delete, used.needs(url))
 
 
 def remove(
@@ -106,13 +104,20 @@ def remove(
 ) -> None:
     """Delete what deploy made for an endpoint, after showing it."""
     with aws.session(region) as session:
-        deletions = list(_deletions(session, name))
-        if not deletions:
+        resources = list(_resources(session, name))
+        for resource in resources:
+            if resource.is_needed:
+                typer.echo(f"Leaving the {resource.label}, which is in use.")
+        unused = [resource for resource in resources if not resource.is_needed]
+        if not unused:
             raise LoadError(f"deploy has made nothing for {name} that can be deleted")
-        for what, _ in deletions:
-            typer.echo(what)
+        labels = [resource.label for resource in unused]
+        typer.echo("\n".join(labels))
         if not yes:
             typer.confirm("Delete these?", abort=True)
-        for _, delete in deletions:
-            delete()
-    typer.echo("Deleted. The logs are still in CloudWatch.")
+            if labels != [one.label for one in _resources(session, name) if not one.is_needed]:
+                raise LoadError("the list has changed meanwhile; nothing was deleted, run it again")
+        for resource in unused:
+            resource.delete()
+            typer.echo(f"Deleted the {resource.label}.")
+    typer.echo("The logs are still in CloudWatch.")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from slotwise.settings import keys, mode, parallel
 from slotwise.settings.resolve import Resolution
-from slotwise.settings.traps import ADAPTER_RACE, ENTRY_POINT, HEADLESS, MPI_EDIT
+from slotwise.settings.traps import ADAPTER_RACE, ENTRY_POINT, HEADLESS, MPI_EDIT, check_native_only
 
 SPARE_SLOTS = 16
 
@@ -109,6 +109,7 @@ def check_deployment(resolution: Resolution, variables: Mapping[str, str], packa
             "forces option.rolling_batch=trtllm under MPI, which Slotwise refuses on several GPUs "
             f"or in async mode; {MPI_EDIT}",
         )
+    check_native_only(resolution.given, findings)
     _check_gpus(resolution)
     if settings.mode == "rolling":
         _check_spare_slots(resolution)

@@ -1,7 +1,7 @@
 """Predicts what the LMI image would make of a model directory, without loading the model."""
 
 from collections.abc import Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from slotwise.adapters.checkpoint import Checkpoint
 from slotwise.adapters.files import BadAdapterError, weights_file
@@ -13,17 +13,16 @@ from slotwise.adapters.vetting import (
     vet,
 )
 from slotwise.common.errors import LoadError
+from slotwise.preflight import paths
 from slotwise.preflight.deployment import check_deployment
 from slotwise.preflight.model_py import check_model_py
+from slotwise.preflight.parsers import check_parsers
 from slotwise.preflight.weights import check_weights, missing_weights
 from slotwise.settings import mode, refusals, sources, traps
 from slotwise.settings.findings import Entry, Findings
 from slotwise.settings.load import locate
 from slotwise.settings.model import EngineName, find_adapters
 from slotwise.settings.resolve import Resolution, resolve
-
-_MOUNT = "/opt/ml/model"
-_PATH_OPTIONS = ("model_id", "model", "chat_template", "response_template", "lmcache_config_file")
 
 
 def _check_adapters(resolution: Resolution) -> None:
@@ -52,33 +51,9 @@ def _check_adapters(resolution: Resolution) -> None:
             findings.error(source, f"the adapter is unusable: {error}")
 
 
-def _as_seen_from_here(entry: Entry, model_dir: Path) -> Entry:
-    """On an endpoint the model directory is /opt/ml/model."""
-    path = PurePosixPath(entry.value)
-    if entry.name not in _PATH_OPTIONS or not path.is_relative_to(_MOUNT):
-        return entry
-    return Entry(entry.key, str(model_dir / path.relative_to(_MOUNT)), entry.source)
-
-
-def _check_named_files(resolution: Resolution) -> None:
-    """A file outside the model directory may be in the image, so its absence is only a warning."""
-    settings, found = resolution.settings, Findings()
-    refusals.check_named_files(settings, resolution.given, found)
-    elsewhere = {
-        entry.source
-        for entry in resolution.given.values()
-        if entry.value.startswith("/") and not Path(entry.value).is_relative_to(settings.model_dir)
-    }
-    for finding in found:
-        report = (
-            resolution.findings.warn if finding.source in elsewhere else resolution.findings.error
-        )
-        report(finding.source, finding.message)
-
-
 def _check_directory(resolution: Resolution, model_may_follow: bool) -> None:
     settings, findings = resolution.settings, resolution.findings
-    _check_named_files(resolution)
+    paths.check_named_files(resolution)
     if problem := refusals.missing_model(settings) or missing_weights(settings):
         (findings.warn if model_may_follow else findings.error)(None, problem)
     point = resolution.entries.get("option.entryPoint")
@@ -118,8 +93,9 @@ def inspect(
         variables = {**variables, **sources.read_env_file(env_file, findings)}
     model_dir, file = locate(path) if path else (Path("/opt/ml/model/(none)"), None)
     entries = sources.gather(file, variables, findings)
+    paths.check_paths(entries, model_dir if path and path.is_dir() else None, findings)
     if path and path.is_dir():
-        entries = {key: _as_seen_from_here(entry, model_dir) for key, entry in entries.items()}
+        entries = {key: paths.as_seen_from_here(one, model_dir) for key, one in entries.items()}
     unreadable = bool(findings.errors) and not entries
     image = variables.get("SERVING_FEATURES", "") + mode.raw(entries, "option.entryPoint")
     if packaged:
@@ -132,6 +108,7 @@ def inspect(
     if not unreadable:
         traps.check_reading(entries, findings)
         check_deployment(resolution, variables, packaged)
+        check_parsers(resolution)
         check_weights(resolution, variables.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1")
         _check_adapters(resolution)
         if path and path.is_dir():

@@ -5,6 +5,9 @@ Java chooses its defaults from the model's config, and skips them all if it does
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
+
+import javaproperties
 
 from slotwise.settings import mode
 from slotwise.settings.findings import Entry
@@ -17,6 +20,14 @@ _ENTRY_POINT_LINE = re.compile(rb"^[ \t]*option\.entryPoint[ \t=:][^\r\n]*", re.
 
 def pins(entries: Mapping[str, Entry], settings: Settings) -> dict[str, str]:
     lines = {} if "engine" in entries else {"engine": "Python"}
+    model = entries.get("option.model_id")
+    # Beside model data that variable would load a second model, so the endpoint cannot keep it.
+    if (
+        model
+        and model.source == "environment HF_MODEL_ID"
+        and not Path(model.value).is_relative_to(settings.model_dir)
+    ):
+        lines["option.model_id"] = model.value
     if mode.raw(entries, "option.rolling_batch", "auto") == "auto" and settings.mode == "async":
         lines.update({"option.rolling_batch": "disable", "option.async_mode": "true"})
     has_degree = any(entry.name.startswith("tensor_parallel_") for entry in entries.values())
@@ -34,5 +45,5 @@ def pinned(properties: bytes, lines: Mapping[str, str]) -> bytes:
     if not lines:
         return changed
     # Last, where they win, and after a blank line, which ends any trailing backslash.
-    added = "".join(f"{key}={value}\n" for key, value in lines.items())
+    added = "".join(javaproperties.join_key_value(*line) + "\n" for line in lines.items())
     return changed + f"\n\n{HEADING}\n{added}".encode()

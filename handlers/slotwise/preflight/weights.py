@@ -6,6 +6,7 @@ from pathlib import Path
 
 from slotwise.common.errors import LoadError
 from slotwise.common.types import Json
+from slotwise.settings.engine_keys import integer_of
 from slotwise.settings.model import POOLING_TASKS, WEIGHT_SUFFIXES, Settings
 from slotwise.settings.resolve import Resolution
 
@@ -44,21 +45,18 @@ def uneven_heads(config: Json, settings: Settings, degree: int) -> str | None:
 
 
 def _longer_than_the_model(config: Json, settings: Settings) -> str | None:
-    asked, own = (
-        settings.engine_args.get("max_model_len", ""),
-        config.get("max_position_embeddings"),
-    )
+    text = settings.engine_args.get("max_model_len", "")
+    own = config.get("max_position_embeddings", config.get("n_positions"))
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     is_scaled = rope.get("rope_type", rope.get("type", "default")) != "default"
-    if (
-        not (asked.isdecimal() and isinstance(own, int))
-        or is_scaled
-        or "model_max_length" in config
-    ):
+    is_overridden = {"hf_overrides", "rope_scaling"} & settings.engine_args.keys()
+    if not isinstance(own, int) or is_scaled or is_overridden:
         return None
-    if int(asked) <= own or {"hf_overrides", "rope_scaling"} & settings.engine_args.keys():
+    if isinstance(stated := config.get("model_max_length"), int):
+        own = max(own, stated)
+    if (integer_of(text) or 0) <= own:
         return None
-    return f"option.max_model_len={asked} is above the model's limit of {own}"
+    return f"option.max_model_len={text} is above the model's limit of {own}"
 
 
 def check_weights(resolution: Resolution, allows_long_context: bool) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import tarfile
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import slotwise
 from slotwise.common.errors import LoadError
@@ -18,6 +20,17 @@ from slotwise.settings.sources import FILE_NAME
 # The handler's other imports (pydantic, numpy, prometheus_client, transformers) come with vLLM.
 _NOT_IN_THE_IMAGE = ("orjson>=3.9", "pybase64>=1.3")
 DEFAULT_PYTHONS = ("3.12", "3.13")
+_CONFIGS = ("config.json", "adapter_config.json")
+# What transformers' Trainer, accelerate and DeepSpeed save beside the weights that they trained.
+_TRAINING_STATE = re.compile(
+    r"(tmp-)?checkpoint-\d+|global_step\d+|runs|wandb|trainer_state\.json|training_args\.bin"
+    r"|(optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.(pt|pth|bin|pkl)"
+)
+
+
+class Recipe(NamedTuple):
+    properties: bytes = b""  # the package's serving.properties
+    named: frozenset[Path] = frozenset()  # what the settings name, relative to the model directory
 
 
 def _download(target: Path, pythons: Sequence[str], machine: str) -> None:
@@ -51,20 +64,36 @@ def _files(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names) if name[0] != ".")
 
 
-def _contents(model_dir: Path, staging: Path, output: Path, weights: bool) -> dict[Path, Path]:
-    """Map each path in the package to the file that it comes from."""
-    contents = {}
+def _training_state(model_dir: Path, name: Path, recipe: Recipe) -> Path | None:
+    """Return the file or folder of training state that `name` is in, unless a setting needs it.
+
+    Only what lies beside a config counts, so an adapter may itself be named checkpoint-500.
+    """
+    for part in reversed([name, *name.parents]):
+        if (
+            _TRAINING_STATE.fullmatch(part.name)
+            and any((model_dir / part.parent / config).is_file() for config in _CONFIGS)
+            and not any(path.is_relative_to(part) for path in recipe.named)
+        ):
+            return part
+    return None
+
+
+def _model_files(
+    model_dir: Path, recipe: Recipe, output: Path, weights: bool
+) -> tuple[dict[Path, Path], list[Path]]:
+    """Map each path in the package to its file, and list the training state that is left out."""
+    contents, left_out = {}, set()
     for file in _files(model_dir):
         name = file.relative_to(model_dir)
-        is_ours = name.parts[0] == "slotwise" or file.is_relative_to(output)
-        if not (
-            is_ours or (not weights and file.suffix in WEIGHT_SUFFIXES and len(name.parts) == 1)
-        ):
+        is_base_weights = file.suffix in WEIGHT_SUFFIXES and len(name.parts) == 1
+        if name.parts[0] == "slotwise" or file.is_relative_to(output):
+            continue
+        if state := _training_state(model_dir, name, recipe):
+            left_out.add(state)
+        elif weights or not is_base_weights:
             contents[name] = file
-    package = Path(slotwise.__file__).parent
-    contents.update({file.relative_to(package.parent): file for file in _files(package)})
-    contents.update({file.relative_to(staging): file for file in _files(staging)})
-    return contents
+    return contents, sorted(left_out)
 
 
 def _readable_by_all(member: tarfile.TarInfo) -> tarfile.TarInfo:
@@ -74,35 +103,54 @@ def _readable_by_all(member: tarfile.TarInfo) -> tarfile.TarInfo:
     return member
 
 
+def _write(
+    contents: dict[Path, Path], target: Path, as_archive: bool, advance: Callable[[int, int], None]
+) -> None:
+    done, total = 0, sum(file.stat().st_size for file in contents.values())
+    with contextlib.ExitStack() as stack:
+        if as_archive:  # weights hardly compress, so speed wins
+            archive = stack.enter_context(
+                tarfile.open(target, "w:gz", compresslevel=1, dereference=True)
+            )
+        for name, file in contents.items():
+            if as_archive:
+                archive.add(file, name.as_posix(), filter=_readable_by_all)
+            else:
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, target / name)
+            advance(done := done + file.stat().st_size, total)
+
+
 def build(
     model_dir: Path,
-    properties: bytes,
+    recipe: Recipe,
     output: Path,
     pythons: Sequence[str] = DEFAULT_PYTHONS,
     machine: str = "x86_64",
     advance: Callable[[int, int], None] = lambda done, total: None,
-) -> None:
-    """Write a .tar.gz with everything, or else a folder with everything but the base weights."""
+) -> list[Path]:
+    """Write a .tar.gz with everything, or else a folder with everything but the base weights.
+
+    `output` changes only once the package is complete. Return the training state that is left out.
+    """
     model_dir, output = model_dir.resolve(), output.resolve()
     as_archive = output.name.endswith((".tar.gz", ".tgz"))
     if not as_archive and output.exists() and (output.is_file() or any(output.iterdir())):
         raise LoadError(f"{output} is not an empty folder; remove it, or choose another --output")
-    with tempfile.TemporaryDirectory() as temporary:
-        staging = Path(temporary)
-        _download(staging / "slotwise" / "_vendor", pythons, machine)
-        (staging / FILE_NAME).write_bytes(properties)
-        contents = _contents(model_dir, staging, output, weights=as_archive)
-        done, total = 0, sum(file.stat().st_size for file in contents.values())
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as stack:
-            if as_archive:  # weights hardly compress, so speed wins
-                archive = stack.enter_context(
-                    tarfile.open(output, "w:gz", compresslevel=1, dereference=True)
-                )
-            for name, file in contents.items():
-                if as_archive:
-                    archive.add(file, name.as_posix(), filter=_readable_by_all)
-                else:
-                    (output / name).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(file, output / name)
-                advance(done := done + file.stat().st_size, total)
+    beside = output.parent if as_archive else output  # on the same file system, for the renaming
+    try:
+        contents, left_out = _model_files(model_dir, recipe, output, weights=as_archive)
+        beside.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".slotwise-", dir=beside) as temporary:
+            added, written = Path(temporary, "added"), Path(temporary, "written")
+            _download(added / "slotwise" / "_vendor", pythons, machine)
+            (added / FILE_NAME).write_bytes(recipe.properties)
+            package = Path(slotwise.__file__).parent
+            contents.update({file.relative_to(package.parent): file for file in _files(package)})
+            contents.update({file.relative_to(added): file for file in _files(added)})
+            _write(contents, written, as_archive, advance)
+            for path in [written] if as_archive else list(written.iterdir()):
+                path.replace(beside / (output.name if as_archive else path.name))
+    except OSError as error:
+        raise LoadError(f"{output} was not written: {error}") from None
+    return left_out

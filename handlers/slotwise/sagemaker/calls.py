@@ -12,7 +12,7 @@ Call = tuple[str, Json]
 POLL_SECONDS = 15
 _STALE_READS = 4  # SageMaker may not show a change for a moment
 _ALL_VARIABLES_BYTES = 32 << 10
-_BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
+BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
 # An SDK's list of instance types is soon out of date, so only their form is checked.
 _INSTANCE_TYPE = re.compile(r"ml\.[a-z\d-]+\.[a-z\d]+")
 
@@ -91,13 +91,19 @@ def make(client: Any, call: Call) -> None:
         time.sleep(POLL_SECONDS / 5)
 
 
+def reason(described: Json, status: str) -> str:
+    """Say why a resource is not in service with the change that was asked for."""
+    state = "it is in service without the change" if described[status] == "InService" else None
+    return str(described.get("FailureReason") or state or described[status])
+
+
 def settle(
     look: Callable[[], Json | None], status: str, is_new: Callable[[Json], bool], seconds: float
 ) -> Json | None:
     """Wait until a resource is no longer busy, and return its last description."""
     deadline, stale_reads = time.monotonic() + seconds, _STALE_READS
     while described := look():
-        if described[status] in _BUSY:
+        if described[status] in BUSY:
             stale_reads = 0
         elif stale_reads and not is_new(described) and not described.get("FailureReason"):
             stale_reads -= 1

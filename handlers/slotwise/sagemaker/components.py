@@ -10,7 +10,7 @@ from slotwise.sagemaker.endpoint import Current, EndpointSpec
 
 _STATUS, _GPUS = "InferenceComponentStatus", "NumberOfAcceleratorDevicesRequired"
 _LEAST_MEMORY_MB = 1024  # it decides only where a copy fits, and is no limit on the container
-_KEPT = ("StartupParameters", "ComputeResourceRequirements", "DataCacheConfig", "SchedulingConfig")
+_WEIGHTS_AND_IMAGE = ("ArtifactUrl", "DeployedImage")  # the part of a container that is replaced
 
 
 def describe(client: Any, name: str, endpoint_name: str | None = None) -> Json | None:
@@ -28,13 +28,51 @@ def on_endpoint(client: Any, endpoint_name: str) -> list[Json]:
     return [found for name in names if (found := describe(client, name))]
 
 
+def specifications(component: Json) -> list[Json]:
+    """A component has one specification, or else one for each instance type."""
+    return component.get("Specifications") or [component.get("Specification", {})]
+
+
 def base_of(component: Json) -> str | None:
     """Return None if the component is not an adapter."""
-    return component.get("Specification", {}).get("BaseInferenceComponentName") or None
+    return specifications(component)[0].get("BaseInferenceComponentName") or None
 
 
 def artifact_of(component: Json) -> str:
-    return str(component.get("Specification", {}).get("Container", {}).get("ArtifactUrl", ""))
+    urls = (one.get("Container", {}).get("ArtifactUrl", "") for one in specifications(component))
+    return ",".join(dict.fromkeys(urls))
+
+
+def require_one_specification(component: Json) -> None:
+    if component.get("Specifications") or "Specification" not in component:
+        raise LoadError(
+            f"the component {component['InferenceComponentName']} has Specifications, one for "
+            "each instance type; update it with AWS's own tools"
+        )
+
+
+def variables_of(component: Json | None) -> dict[str, str]:
+    return dict(_kept(component).get("Container", {}).get("Environment", {}))
+
+
+def _kept(existing: Json | None) -> Json:
+    """Return what an update keeps of a specification: all but the model, weights and image."""
+    kept = dict(existing["Specification"]) if existing else {}
+    kept.pop("ModelName", None)
+    container = {
+        key: value
+        for key, value in kept.pop("Container", {}).items()
+        if value and key not in _WEIGHTS_AND_IMAGE
+    }
+    return {**kept, "Container": container} if container else kept
+
+
+def _arguments(name: str, specification: Json, existing: Json | None) -> Json:
+    arguments: Json = {"InferenceComponentName": name, "Specification": specification}
+    # Unlike an endpoint's update, a component's has no flag that keeps its policy and alarms.
+    if existing and existing.get("LastDeploymentConfig"):
+        arguments["DeploymentConfig"] = existing["LastDeploymentConfig"]
+    return arguments
 
 
 def gpus_of(component: Json | None) -> int | None:
@@ -52,17 +90,23 @@ def plan_base(
     gpus: int,
     start_up: int,
 ) -> list[Call]:
-    old = existing["Specification"] if existing else {}
+    old = _kept(existing)
     needs: Json = {"MinMemoryRequiredInMb": _LEAST_MEMORY_MB}
     needs.update(old.get("ComputeResourceRequirements", {}))
     needs.update({_GPUS: gpus} if gpus else {})
     specification = {
-        **{key: old[key] for key in _KEPT if key in old},
+        **old,
         "ModelName": model["ModelName"],
         "StartupParameters": endpoint.time_limits(old.get("StartupParameters", {}), start_up),
         "ComputeResourceRequirements": needs,
     }
-    component: Json = {"InferenceComponentName": name, "Specification": specification}
+    if own := variables_of(existing):
+        # The component's own variables would hide the new model's, so they change with those.
+        variables = model["PrimaryContainer"]["Environment"]
+        specification["Container"]["Environment"] = {
+            variable: variables[variable] for variable in own if variable in variables
+        }
+    component = _arguments(name, specification, existing)
     planned: list[Call] = [("create_model", model)]
     if not current.endpoint:
         config = {"ExecutionRoleArn": model["ExecutionRoleArn"], "ProductionVariants": [variant]}
@@ -79,24 +123,26 @@ def plan_base(
     return [*planned, (method, endpoint.merged(component, spec.more("Component")))]
 
 
-def adapter_call(endpoint_name: str, name: str, base: str, url: str, is_new: bool) -> Call:
-    specification = {"BaseInferenceComponentName": base, "Container": {"ArtifactUrl": url}}
-    arguments = {"InferenceComponentName": name, "Specification": specification}
-    if is_new:
-        return "create_inference_component", {**arguments, "EndpointName": endpoint_name}
-    return "update_inference_component", arguments
+def adapter_call(endpoint_name: str, name: str, base: str, url: str, existing: Json | None) -> Call:
+    container = {**_kept(existing).get("Container", {}), "ArtifactUrl": url}
+    specification = {"BaseInferenceComponentName": base, "Container": container}
+    arguments = _arguments(name, specification, existing)
+    if existing:
+        return "update_inference_component", arguments
+    return "create_inference_component", {**arguments, "EndpointName": endpoint_name}
 
 
 def wait(client: Any, call: Call, seconds: float) -> None:
     name, sent = call[1]["InferenceComponentName"], call[1]
 
     def is_new(component: Json) -> bool:
-        models = {one["Specification"].get("ModelName") for one in (component, sent)}
-        return len(models) == 1 and artifact_of(component) == artifact_of(sent)
+        if model := sent["Specification"].get("ModelName"):
+            return bool(specifications(component)[0].get("ModelName") == model)
+        return artifact_of(component) == artifact_of(sent)
 
     component = calls.settle(lambda: describe(client, name), _STATUS, is_new, seconds)
     if not component or component[_STATUS] != "InService" or not is_new(component):
-        reason = component and (component.get("FailureReason") or component[_STATUS])
+        reason = component and calls.reason(component, _STATUS)
         raise LoadError(
             f"the component {name} failed: {reason or 'it is gone'}\nthe container's log is in the "
             "CloudWatch group of its base, under /aws/sagemaker/InferenceComponents/"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from slotwise.common.errors import LoadError
+from slotwise.common.logs import log
 from slotwise.common.types import Json
 from slotwise.sagemaker import calls
 from slotwise.sagemaker.calls import Call
@@ -18,7 +19,6 @@ from slotwise.sagemaker.environment import (
     VARIABLES,
 )
 
-SECTIONS = ("Model", "Container", "EndpointConfig", "Variant", "Endpoint", "Component")
 START_UP = "ContainerStartupHealthCheckTimeoutInSeconds"
 DOWNLOAD = "ModelDataDownloadTimeoutInSeconds"
 USUAL_START_UP = 1200  # the LMI image's own limit for loading a model
@@ -77,7 +77,8 @@ def _for_creating(client: Any, kind: str, described: Json) -> Json:
     members = client.meta.service_model.operation_model(f"Create{kind}").input_shape.members
     try:
         tags = client.list_tags(ResourceArn=described[f"{kind}Arn"])["Tags"]
-    except client.exceptions.ClientError:  # a role may deploy without being allowed to list tags
+    except client.exceptions.ClientError as error:  # a role may deploy without this permission
+        log.warning("warning: the tags of %s are not kept: %s", described[f"{kind}Name"], error)
         tags = []
     described = {**described, "Tags": [tag for tag in tags if not tag["Key"].startswith("aws:")]}
     return {name: value for name, value in described.items() if name in members and value}
@@ -105,6 +106,8 @@ def describe(client: Any, name: str) -> Current:
     variant, *others = config["ProductionVariants"]
     if others:
         raise LoadError(f"the endpoint {name} has several variants; update it with AWS's own tools")
+    if variant.get("InstancePools"):
+        raise LoadError(f"the endpoint {name} has InstancePools; update it with AWS's own tools")
     # Scaling changes these without touching the config, and an update must not undo it.
     live = (endpoint.get("ProductionVariants") or [{}])[0]
     if count := live.get("DesiredInstanceCount") or live.get("CurrentInstanceCount"):
@@ -257,8 +260,18 @@ def wait(client: Any, name: str, config_name: str, timeout: float) -> None:
     assert endpoint
     # A failed update rolls back and is in service again, on its old config.
     if endpoint["EndpointStatus"] != "InService" or not is_new(endpoint):
-        reason = endpoint.get("FailureReason") or endpoint["EndpointStatus"]
         raise LoadError(
-            f"the deployment failed: {reason}\n"
+            f"the deployment failed: {calls.reason(endpoint, 'EndpointStatus')}\n"
             f"the container's log is in the CloudWatch group /aws/sagemaker/Endpoints/{name}"
         )
+
+
+def delete(client: Any, name: str, timeout: float) -> None:
+    """Return once the endpoint is gone. Until then, its config and its model are in use."""
+
+    def look() -> Json | None:
+        return calls.describe(client, "describe_endpoint", EndpointName=name)
+
+    client.delete_endpoint(EndpointName=name)
+    if left := calls.settle(look, "EndpointStatus", lambda _: False, timeout):
+        raise LoadError(f"{name} was not deleted: {calls.reason(left, 'EndpointStatus')}")

@@ -24,7 +24,10 @@ class NotReadError(Exception):
 
 def _place(folder: Path, name: str, size: int, read: Callable[[], bytes]) -> None:
     path = PurePosixPath(name)
-    if path.is_absolute() or ".." in path.parts or path.parts[:1] == ("adapters",):
+    if path.is_absolute() or ".." in path.parts:
+        return
+    if path.parts[:1] == ("adapters",):  # vetting them would need their weights whole
+        (folder / "adapters").mkdir(exist_ok=True)
         return
     file = folder / path
     file.parent.mkdir(parents=True, exist_ok=True)

@@ -16,6 +16,12 @@ _SOURCES = {
     "trtllm": ("llmapi/llm_args.py", ("BaseLlmArgs", "TorchLlmArgs", "TrtLlmArgs")),
 }
 
+# For each option that names a parser, the file in which vLLM lists the names.
+PARSER_REGISTRIES = {
+    "tool_call_parser": "tool_parsers/__init__.py",
+    "reasoning_parser": "reasoning/__init__.py",
+}
+
 KV_CACHE_KEYS = {
     **dict.fromkeys(("enable_block_reuse", "onboard_blocks", "enable_partial_reuse"), "bool"),
     **dict.fromkeys(("free_gpu_memory_fraction", "cross_kv_cache_fraction"), "float"),
@@ -71,8 +77,35 @@ def engine_keys(engine: EngineName) -> dict[str, str]:
     return {**keys, **_TRTLLM_LMI_KEYS} if engine == "trtllm" else keys
 
 
-def type_problem(kind: str, value: str) -> str | None:
+def scan_parsers(option: str, folder: Path) -> list[str]:
+    """Read the names of one kind of parser out of vLLM's source."""
+    file = folder / PARSER_REGISTRIES[option]
+    for node in ast.parse(file.read_bytes() if file.is_file() else b"").body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]).endswith("_TO_REGISTER"):
+            listed = node.value.keys if isinstance(node.value, ast.Dict) else []
+            return sorted(str(key.value) for key in listed if isinstance(key, ast.Constant))
+    return []
+
+
+def parser_names(option: str) -> tuple[list[str], bool]:
+    """Return the names that `option` may have, and whether they are an installed vLLM's."""
+    if (folder := package_folder("vllm")) and (names := scan_parsers(option, folder)):
+        return names, True
+    return json.loads(GENERATED.read_bytes())["vllm"][option], False
+
+
+def integer_of(text: str) -> int | None:
+    """Read an integer, or vLLM's shorthand for one: 8k is 8,000 and 8K is 8,192."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmMgGtT])", text):
+        base = 1000 if match[2].islower() else 1024
+        return int(float(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1))
+    return int(text) if text.isdecimal() else None
+
+
+def type_problem(engine: EngineName, kind: str, value: str) -> str | None:
     """Say what `value` should have been, if it cannot be of this kind."""
+    if (engine, kind) == ("trtllm", "int") and not re.fullmatch(r"-?\d+|null", value):
+        return "an integer in digits"  # the shorthand and the words are vLLM's
     if kind in _PATTERNS:
         pattern, expected = _PATTERNS[kind]
         return None if re.fullmatch(pattern, value) else expected

@@ -63,6 +63,7 @@ def _each(names: str, advice: str) -> dict[str, str]:
     return dict.fromkeys(names.split(), advice)
 
 
+# Keys of earlier LMI releases whose absence cannot change an answer. They warn.
 DEAD = {
     **_each(
         """speculative_draft_model speculative_model speculative_length num_speculative_tokens
@@ -71,25 +72,51 @@ DEAD = {
     ),
     **_each(
         """long_lora_scaling_factors lora_extra_vocab_size use_v2_block_manager waiting_steps device
-        record_acceptance_rate paged_attention decoding_strategy max_sparsity max_splits awq_format
-        awq_calib_size low_cpu_mem_usage disable_flash_attn sessions_s3url
-        max_num_sequences""",
+        record_acceptance_rate paged_attention max_sparsity max_splits awq_format awq_calib_size
+        low_cpu_mem_usage disable_flash_attn sessions_s3url max_num_sequences""",
         "remove it",
     ),
     **_each(
         """smoothquant_alpha smoothquant_per_token smoothquant_per_channel multi_query_mode q_format
         calib_size calib_batch_size awq_block_size use_fp8_context_fmha use_fused_mlp
-        use_custom_all_reduce logits_dtype trtllm_checkpoint_path num_checkpoint_workers
-        num_engine_workers load_by_shard max_draft_len rotary_base rotary_dim rotary_scaling_type
-        rotary_scaling_factor baichuan_model_version chatglm_model_version gpt_model_version""",
+        use_custom_all_reduce logits_dtype num_checkpoint_workers num_engine_workers load_by_shard
+        max_draft_len baichuan_model_version chatglm_model_version gpt_model_version""",
         BUILD_TIME,
     ),
     **_each(NEURON, "Neuron is not supported"),
     "adapters": "adapters load from the model directory's adapters/ folder; remove it",
-    "max_new_tokens": "send max_new_tokens in each request",
-    "stop_sequence": "send stop_sequences in each request",
     "enable_streaming": 'set option.async_mode=true and send "stream": true in each request',
-    "s3url": "use option.model_id",
     "entry_point": "use option.entryPoint, which as a variable is OPTION_ENTRYPOINT",
     "chunked_read_timeout": "DJL reads it only from the variable SERVING_CHUNKED_READ_TIMEOUT",
 }
+# Keys of earlier LMI releases that asked for other weights or other answers. They stop the load.
+REFUSED = {
+    **_each("s3url trtllm_checkpoint_path", "use option.model_id"),
+    **_each(
+        "rotary_base rotary_dim rotary_scaling_type rotary_scaling_factor",
+        "write it in the model's config.json",
+    ),
+    "max_new_tokens": "send max_new_tokens in each request",
+    "stop_sequence": "send stop_sequences in each request",
+    "decoding_strategy": "send the sampling options in each request",
+}
+
+# The engines' arguments that concern only speed, memory, placement, limits or logs. One of these
+# warns on an engine that lacks it. Any other argument of another engine stops the load.
+TUNING = frozenset(
+    """enforce_eager gpu_memory_utilization block_size load_format download_dir
+    async_scheduling compilation_config optimization_level performance_mode stream_interval
+    enable_chunked_prefill enable_prefix_caching enable_sleep_mode fully_sharded_loras
+    kv_cache_memory_bytes kv_cache_config kv_transfer_config num_gpu_blocks_override
+    disable_custom_all_reduce distributed_executor_backend speculative_config scheduling_policy
+    scheduler_config batch_scheduler_policy attention_backend attn_backend attn_implementation
+    moe_backend moe_config guided_decoding_backend backend device device_map gpus_per_node
+    max_batch_size max_batch_total_tokens max_logprobs enable_attention_dp peft_cache_config
+    free_gpu_memory_fraction enable_block_reuse enable_partial_reuse onboard_blocks max_tokens
+    tokens_per_block host_cache_size max_parallel_loading_workers otlp_traces_endpoint
+    max_num_batched_tokens max_num_tokens cpu_offload_gb enable_expert_parallel data_parallel_size
+    moe_tensor_parallel_size moe_expert_parallel_size use_cuda_graph cuda_graph_config
+    cudagraph_capture_sizes max_cudagraph_capture_size enable_overlap_scheduler
+    disable_overlap_scheduler disable_log_stats enable_log_requests print_iter_log
+    enable_iter_perf_stats return_perf_metrics""".split()
+)

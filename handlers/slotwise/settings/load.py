@@ -16,6 +16,7 @@ from slotwise.settings.resolve import Resolution, first_installed, resolve
 
 def _accept(resolution: Resolution) -> Settings:
     refusals.check_named_files(resolution.settings, resolution.given, resolution.findings)
+    refusals.check_parsers_are_installed(resolution.settings, resolution.given, resolution.findings)
     logs.configure(as_json=resolution.settings.log_format == "json")
     for finding in resolution.findings:
         if finding.level == "warning":
@@ -88,9 +89,7 @@ def from_djl(properties: Mapping[str, Any], asynchronous: bool) -> Settings:
         )
     if settings.mode == "rolling" and settings.enable_lora and not settings.peft_folder:
         findings.warn(None, traps.ADAPTER_RACE)
-    for name in ("api_key", "admin_key"):
-        if getattr(settings, name):
-            findings.warn(None, f"option.{name} has no effect under DJL: requests are not checked")
+    traps.check_native_only(resolution.given, findings)
     return _accept(resolution)
 
 

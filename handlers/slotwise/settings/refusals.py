@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 
 from slotwise.common.errors import LoadError
+from slotwise.settings.engine_keys import package_folder
 from slotwise.settings.findings import Entry, Findings
 from slotwise.settings.model import Settings
 
@@ -53,6 +54,18 @@ def check_named_files(settings: Settings, given: Mapping[str, Entry], findings: 
     if file and settings.engine == "vllm" and not (settings.model_dir / file).is_file():
         entry = given["lmcache_config_file"]
         findings.error(entry, f"option.lmcache_config_file: {file} does not exist")
+
+
+def check_parsers_are_installed(
+    settings: Settings, given: Mapping[str, Entry], findings: Findings
+) -> None:
+    """Only the load asks this, since `check` may run on a machine that has no engine."""
+    if settings.engine != "vllm" and settings.names_a_parser and not package_folder("vllm"):
+        entry = given.get("tool_call_parser") or given["reasoning_parser"]
+        findings.error(
+            entry,
+            f"{entry.key} needs the package vllm; install it, or use option.response_template",
+        )
 
 
 def missing_model(settings: Settings) -> str | None:

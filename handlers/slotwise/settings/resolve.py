@@ -23,13 +23,17 @@ from slotwise.settings.model import (
     TorchOptions,
     find_adapters,
 )
+from slotwise.settings.sources import is_quoted
 
 Model = TypeVar("Model", bound=BaseModel)
 
 _OLD_BATCH_NAMES = ("lmi-dist", "scheduler", "deepspeed")
 _BITSANDBYTES = {"load_in_8bit": "bitsandbytes8", "load_in_4bit": "bitsandbytes4"}
+_QUANTIZATION_KEYS = ("quantize", "quantization")
 _FREE_TEXT = ("chat_template", "api_key", "hf_token", "env")
 _LMCACHE_KEYS = ("lmcache_config_file", "lmcache_auto_config")
+_NEEDS_TORCH = "works only on the torch engine; remove it, or set option.llm_engine=torch"
+_MISSPELT = 0.85  # difflib's similarity for about one wrong letter in seven
 _POOLED_BATCH = 256  # a pooled sequence runs for one step and keeps no cache
 _FRACTIONS = ("gpu_memory_utilization", "free_gpu_memory_fraction")
 
@@ -52,6 +56,15 @@ def _value(entries: Mapping[str, Entry], name: str) -> str:
     return entry.value.lower() if entry else ""
 
 
+def _shown(entry: Entry) -> str:
+    """Return the key alone, since a misspelt key may hold a secret."""
+    return entry.key[:60].encode("ascii", "backslashreplace").decode()
+
+
+def _is_bitsandbytes(method: str) -> bool:
+    return method.lower() in _BITSANDBYTES.values()
+
+
 def choose_engine(entries: Mapping[str, Entry], fallback: EngineName) -> EngineName:
     batch = _value(entries, "rolling_batch").partition(" ")[0]
     for wanted in (_value(entries, "llm_engine"), "vllm" if batch in _OLD_BATCH_NAMES else batch):
@@ -59,7 +72,7 @@ def choose_engine(entries: Mapping[str, Entry], fallback: EngineName) -> EngineN
             if wanted == engine:
                 return engine
     # Only transformers quantises like this while loading.
-    if _value(entries, "quantize") in _BITSANDBYTES.values() or any(
+    if any(_is_bitsandbytes(_value(entries, key)) for key in _QUANTIZATION_KEYS) or any(
         _value(entries, key) == "true" for key in _BITSANDBYTES
     ):
         return "torch"
@@ -67,22 +80,23 @@ def choose_engine(entries: Mapping[str, Entry], fallback: EngineName) -> EngineN
 
 
 class _Resolver:
-    def __init__(self, engine: EngineName, findings: Findings, from_djl: bool) -> None:
+    def __init__(
+        self, engine: EngineName, findings: Findings, from_djl: bool, has_model_py: bool
+    ) -> None:
         self.engine, self.findings, self.from_djl = engine, findings, from_djl
+        self.has_model_py = has_model_py
         self.engine_keys = engine_keys(engine)
         self.aliases = {**keys.ALIASES, **(keys.TRTLLM_ALIASES if engine == "trtllm" else {})}
+        self.known = {*Options.model_fields, *self.engine_keys, *self.aliases, *keys.JAVA}
         self.given: dict[str, Entry] = {}
 
     def sort(self, entry: Entry) -> None:
         """Keep an entry that a setting or the engine reads; say why any other has no effect."""
         name = self.aliases.get(entry.name, entry.name)
         if name in _BITSANDBYTES:
-            if entry.value.lower() == "true":
-                self.findings.warn(
-                    entry,
-                    f"{entry.key} is old; it is read as option.quantize={_BITSANDBYTES[name]}",
-                )
-                self.keep("quantization", Entry(entry.key, _BITSANDBYTES[name], entry.source))
+            self.read_old_quantization(entry, _BITSANDBYTES[name])
+        elif name == "quantization" and self.engine != "torch" and _is_bitsandbytes(entry.value):
+            self.findings.error(entry, f"{entry} {_NEEDS_TORCH}")
         elif name in Options.model_fields or name in self.engine_keys:
             if entry.key == entry.name and not self.from_djl:
                 effect = "DJL does not see it" if name in keys.JAVA_READS else "it works"
@@ -91,18 +105,46 @@ class _Resolver:
                 self.keep(name, entry)
         elif name in keys.JAVA:
             self.is_clean(entry)
+        elif entry.value and (reason := self.why_refused(name)):
+            self.findings.error(entry, f"{_shown(entry)} is refused: {reason}")
         else:
             self.findings.warn(entry, self.why_unused(entry, name))
 
+    def read_old_quantization(self, entry: Entry, method: str) -> None:
+        if entry.value.lower() not in ("true", "false", ""):
+            self.findings.error(entry, f"{entry}: it must be true or false")
+        elif entry.value.lower() == "true" and self.engine != "torch":
+            self.findings.error(entry, f"{entry} {_NEEDS_TORCH}")
+        elif entry.value.lower() == "true":
+            self.findings.warn(entry, f"{entry.key} is old; it is read as option.quantize={method}")
+            self.keep("quantization", Entry(entry.key, method, entry.source))
+
+    def why_refused(self, name: str) -> str | None:
+        """Judge a key that this engine does not read. Serving without it may change the answers."""
+        if (name, self.engine) == ("quantization", "trtllm"):
+            return keys.BUILD_TIME
+        owner = next((engine for engine in PACKAGES if name in engine_keys(engine)), None)
+        if owner and name not in keys.TUNING:
+            return f"it is for {owner}, and the engine is {self.engine}; remove it"
+        if owner or name in keys.DEAD or name in keys.REFUSED:
+            return keys.REFUSED.get(name)
+        # Any other key may be one that a newer DJL adds or that a model.py reads.
+        meant = nearest(name.rpartition(".")[2], self.known, cutoff=_MISSPELT)
+        if meant and not (self.has_model_py or meant in keys.TUNING or meant in keys.JAVA):
+            return f"it is unknown; did you mean option.{meant}?"
+        return None
+
     def is_clean(self, entry: Entry) -> bool:
         value = entry.value
-        if entry.name in _FREE_TEXT or value[:1] in ("{", "["):
+        if not value and entry.name in ("api_key", "admin_key"):
+            self.findings.warn(entry, f"{entry.key} is empty, which means no key")
+        if (entry.name in _FREE_TEXT and not is_quoted(value)) or value[:1] in ("{", "["):
             return True
         if re.search(r"\s(#|//|;)", value):
             self.findings.error(
                 entry, f"{entry}: the comment is part of the value; move it to a line of its own"
             )
-        elif len(value) > 1 and value[0] == value[-1] and value[0] in "\"'":
+        elif is_quoted(value):
             self.findings.error(entry, f"{entry}: the quotes are part of the value; remove them")
         else:
             return bool(value)
@@ -119,12 +161,9 @@ class _Resolver:
             self.findings.error(entry, f"{entry} contradicts {other} ({other.source}); keep one")
 
     def why_unused(self, entry: Entry, name: str) -> str:
-        # The value is never shown: a misspelt key may hold a secret.
-        key = entry.key[:60].encode("ascii", "backslashreplace").decode()
+        key = _shown(entry)
         if "\xef\xbb\xbf" in entry.key:
             return f"{key} has no effect: serving.properties starts with a byte-order mark"
-        if (name, self.engine) == ("quantization", "trtllm"):
-            return f"{key} has no effect: {keys.BUILD_TIME}"
         if re.fullmatch(r"[A-Z]+(_[A-Z\d]+)+", entry.key):
             return (
                 f"{key} has no effect in this file: it is an environment variable; "
@@ -135,8 +174,7 @@ class _Resolver:
         for engine in PACKAGES:
             if name in engine_keys(engine):
                 return f"{key} has no effect on the {self.engine} engine; it is for {engine}"
-        known = {*Options.model_fields, *self.engine_keys, *self.aliases, *keys.JAVA}
-        match = nearest(name.rpartition(".")[2], known, cutoff=0.75)
+        match = nearest(name.rpartition(".")[2], self.known, cutoff=0.75)
         if match is None:
             return f"{key} is unknown and has no effect"
         prefix = "" if match in keys.JAVA_BARE else "option."
@@ -164,7 +202,7 @@ class _Resolver:
             value = entry.value
             if name == "limit_mm_per_prompt" and re.fullmatch(r"\w+=\d+(,\w+=\d+)*", value):
                 value = json.dumps({k: int(n) for k, n in re.findall(r"(\w+)=(\d+)", value)})
-            if expected := type_problem(self.engine_keys[name], value):
+            if expected := type_problem(self.engine, self.engine_keys[name], value):
                 self.findings.error(entry, f"{entry}: it must be {expected}")
             elif name in _FRACTIONS and value != "None" and not 0 < float(value) <= 1:
                 self.findings.error(entry, f"{entry}: it must be above 0 and at most 1")
@@ -200,8 +238,7 @@ def _check_together(resolution: Resolution) -> None:
                     f"set option.rolling_batch={settings.engine}, or see option.stream_format",
                 )
     if settings.engine != "vllm":
-        parsers = () if package_folder("vllm") else ("tool_call_parser", "reasoning_parser")
-        for name in (*parsers, *_LMCACHE_KEYS):
+        for name in _LMCACHE_KEYS:
             if name in given:
                 findings.warn(given[name], f"{given[name].key} has no effect without vLLM")
     elif (auto := given.get("enable_auto_tool_choice")) and not (
@@ -265,7 +302,8 @@ def resolve(
     from_djl: bool = False,
 ) -> Resolution:
     """`fallback` is the engine to use if none is named. DJL strips `option.` from what it sends."""
-    resolver = _Resolver(choose_engine(entries, fallback), findings, from_djl)
+    has_model_py = (model_dir / "model.py").is_file()
+    resolver = _Resolver(choose_engine(entries, fallback), findings, from_djl, has_model_py)
     for entry in entries.values():
         resolver.sort(entry)
     options = resolver.validate(Options)

@@ -94,23 +94,47 @@ def _check_spelling(entry: Entry, written: str, findings: Findings) -> None:
         findings.error(entry, f"the backslash that ends {entry.key} swallows the next line")
 
 
+def is_quoted(value: str) -> bool:
+    return len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
+
+
+def _check_variable(name: str, value: str, source: str, findings: Findings) -> None:
+    """Say where a shell would read the line differently. A setting is checked as a setting."""
+    if name.startswith("OPTION_") or name in _TRANSLATED:
+        return
+    if is_quoted(value.strip()):
+        findings.error(source, f"the quotes are part of the value of {name}; remove them")
+    elif re.search(r"\s#", value):
+        findings.warn(source, f"what follows # is part of the value of {name}, and no comment")
+    elif value != value.strip():
+        findings.warn(source, f"the blanks around the value of {name} are part of it")
+
+
 def read_env_file(path: Path, findings: Findings) -> dict[str, str]:
     """Read NAME=value lines as `docker run --env-file` does: quotes are part of a value."""
     data = path.read_bytes()
     if encoding := _wide_encoding(data):
         findings.error(path.name, f"the file is {encoding}; save it as UTF-8")
         return {}
-    variables = {}
-    for number, line in enumerate(_LINE_END.split(data.decode("utf-8-sig", "replace")), 1):
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        findings.error(path.name, f"byte {error.start} is not UTF-8; save the file as UTF-8")
+        return {}
+    variables: dict[str, str] = {}
+    for number, line in enumerate(_LINE_END.split(text), 1):
         name, equals, value = line.lstrip().partition("=")
-        if not name.strip() or name.startswith("#"):
+        source = f"{path.name}:{number}"
+        if not (name or equals) or name.startswith("#"):
             continue
         if not equals or not re.fullmatch(r"[\w.]+", name):
-            findings.error(
-                f"{path.name}:{number}", "Docker needs NAME=value, with no blanks in NAME"
-            )
-        if equals:
-            variables[name.split()[-1]] = value
+            findings.error(source, "Docker needs NAME=value, with no blanks in NAME")
+        if equals and name:
+            name = name.split()[-1]
+            _check_variable(name, value, source, findings)
+            if variables.get(name, value) != value:
+                findings.warn(source, f"{name} is set twice, and this line wins")
+            variables[name] = value
     return variables
 
 

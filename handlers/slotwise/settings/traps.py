@@ -21,6 +21,20 @@ HEADLESS = (
     "start it with slotwise serve"
 )
 _BATCH_NAMES = ("auto", "disable", "vllm", "trtllm", "torch", "slotwise")
+# What happens under DJL in place of each option of the native host.
+_NATIVE_ONLY = {
+    "api_key": "the endpoint has no key",
+    "admin_key": "/adapters has no key",
+    "adapter_roots": "an adapter may come from any folder",
+    "allowed_origins": "CORS is DJL's own setting",
+    "drain_timeout": "DJL ends the worker when it likes",
+}
+
+
+def check_native_only(given: Mapping[str, Entry], findings: Findings) -> None:
+    for name, effect in _NATIVE_ONLY.items():
+        if entry := given.get(name):
+            findings.warn(entry, f"{entry.key} is for the native host; under DJL, {effect}")
 
 
 def check_reading(entries: Mapping[str, Entry], findings: Findings) -> None:

@@ -125,6 +125,7 @@ class AdapterRoutes:
         end = start + integer(1, 10_000)("limit", request.query_params.get("limit", 100))
         entries = [entry for _, entry in sorted(self._registry.entries.items())]
         page: Json = {"adapters": [_describe(entry) for entry in entries[start:end]]}
+        page["reportsErrors"] = True  # DJL's list does not, so `slotwise adapters` asks again
         if end < len(entries):
             page["nextPageToken"] = str(end)
         return JSONResponse(page)

@@ -19,6 +19,7 @@ from slotwise.hosts.asgi.runtime import Runtime
 from slotwise.service.service import Service
 
 # The paths on which the body alone says which dialect it is in, as under DJL.
+_TRANSFORM_MB_IN_FLIGHT = 100  # SageMaker's maximum for concurrent calls times the payload size
 _ANY_DIALECT = ("/invocations", "/", "/predictions/{model}", "/models/{model}/invoke")
 _HEALTH = ("/ping", "/health")
 _NEED_NO_KEY = _HEALTH
@@ -65,9 +66,12 @@ def _router(service: Service) -> Router:
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def execution_parameters(_: Request) -> Response:
-        # A batch job allows 100 MB in flight. One body of lines already fills the engine's batch.
-        megabytes = max(min(service.settings.max_request_bytes >> 20, 6), 1)
-        parameters = {"MaxConcurrentTransforms": 2, "BatchStrategy": "MULTI_RECORD"}
+        # A call has 600 s by default. Even the smallest body of many lines, 1 MB, may need longer
+        # to generate, so each line is a call, and concurrent calls fill the engine's batch.
+        settings = service.settings
+        calls = min(settings.batch_size, _TRANSFORM_MB_IN_FLIGHT)
+        megabytes = max(min(settings.max_request_bytes >> 20, _TRANSFORM_MB_IN_FLIGHT // calls), 1)
+        parameters = {"MaxConcurrentTransforms": calls, "BatchStrategy": "SINGLE_RECORD"}
         return JSONResponse({**parameters, "MaxPayloadInMB": megabytes})
 
     async def unknown(scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,7 +81,7 @@ def _router(service: Service) -> Router:
         return Route(path, Invoke(service, route, budget), methods=["POST"])
 
     def runtime(action: str, as_events: bool) -> Route:
-        app = Runtime(Invoke(service, None, budget), service.adapters, as_events)
+        app = Runtime(Invoke(service, None, budget), service, as_events)
         return Route(f"/endpoints/{{name}}/{action}", app, methods=["POST"])
 
     return Router(

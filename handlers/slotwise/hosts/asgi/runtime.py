@@ -6,8 +6,8 @@ import zlib
 import orjson
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from slotwise.adapters.registry import Registry
 from slotwise.common.errors import RequestError
+from slotwise.service.service import Service
 
 Headers = dict[bytes, bytes]
 _STRING = b"\x07"  # the type of a header's value in an event stream
@@ -67,15 +67,16 @@ class _Reply:
 
 
 class Runtime:
-    """Any endpoint name is accepted. An inference component selects the adapter of its name."""
+    """Any endpoint name is accepted. With LoRA on, a component is the base model or an adapter."""
 
-    def __init__(self, invoke: ASGIApp, adapters: Registry, as_events: bool) -> None:
-        self._invoke, self._adapters, self._as_events = invoke, adapters, as_events
+    def __init__(self, invoke: ASGIApp, service: Service, as_events: bool) -> None:
+        self._invoke, self._adapters, self._as_events = invoke, service.adapters, as_events
+        self._has_adapters = service.settings.enable_lora and not service.settings.peft_folder
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers: Headers = dict(scope["headers"])
         component = headers.get(b"x-amzn-sagemaker-inference-component", b"")
-        if self._adapters.knows(component.decode("latin-1")):
+        if self._has_adapters and not self._adapters.is_base(component.decode("latin-1")):
             headers[b"x-amzn-sagemaker-adapter-identifier"] = component
         if self._as_events:
             headers[b"x-amzn-sagemaker-forwarded-api"] = b"InvokeEndpointWithResponseStream"

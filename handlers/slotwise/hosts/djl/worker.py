@@ -12,7 +12,7 @@ from slotwise.adapters.sources import is_remote
 from slotwise.common.errors import LoadError, RequestError, describe
 from slotwise.common.logs import label, log
 from slotwise.hosts.adapter_calls import change_adapter
-from slotwise.hosts.djl import compat, dynamic, metrics, unpack, wire
+from slotwise.hosts.djl import compat, dynamic, metrics, outcomes, unpack, wire
 from slotwise.hosts.djl.rolling import RollingHost
 from slotwise.hosts.djl.streaming import StreamingHost
 from slotwise.service.service import Service
@@ -80,6 +80,7 @@ class Worker:
             )
             return wire.plain({}, [], 500, reason)
         compat.install()
+        self._outcomes = outcomes.Outcomes(service.adapters)
         if metrics.wanted(properties):
             service.recorder.listeners.append(metrics.Publisher(service.scheduler.tenants))
         loop = asyncio.get_running_loop()
@@ -91,6 +92,8 @@ class Worker:
             host = StreamingHost(service)
 
             async def serve(inputs: Any) -> Any:
+                if inputs.get_property(outcomes.HEADER):
+                    return await self._report_outcomes(inputs)
                 return host.serve(inputs)
 
             self.handle = serve
@@ -102,6 +105,14 @@ class Worker:
         if service.watchdog.failure:
             _die()  # during the call, which is when Java notices; it fails the members itself
         return output
+
+    async def _report_outcomes(self, inputs: Any) -> Any:
+        try:
+            body = unpack.content_of(inputs).get("data", b"")
+            item = wire.piece(await self._outcomes.answer(body), True)
+        except RequestError as error:
+            item = wire.failure(error)
+        return wire.plain({"content-type": "application/json"}, [(None, item)])
 
     def change_adapter(self, action: str, inputs: Any) -> Any:
         return self._run(self._change_adapter(action, inputs))
@@ -115,20 +126,22 @@ class Worker:
         # DJL registers adapters/ itself, with no options, and a failure there kills the worker.
         at_start = action == "register" and not options
         status, error = f"Adapter {label(name)} registered", None
-        try:
-            if is_remote(fields["src"] or ""):
-                raise RequestError(
-                    "under DJL, src must be a folder; for S3, set option.adapter_store"
-                )
-            if not (at_start and name in registry.entries):
-                answered = at_start or self._asynchronous
-                status = await change_adapter(registry, action, name, fields, answered=answered)
-        except RequestError as refusal:
-            error = refusal
-            log.error("%s of adapter %s failed: %s", action, label(name), error)
-        except Exception as failure:
-            error = RequestError(describe(failure), 500)
-            log.exception("%s of adapter %s failed: %s", action, label(name), error)
+        with self._outcomes.changing(name, fields["src"] or "") as change:
+            try:
+                if is_remote(fields["src"] or ""):
+                    raise RequestError(
+                        "under DJL, src must be a folder; for S3, set option.adapter_store"
+                    )
+                if not (at_start and name in registry.entries):
+                    answered = at_start or self._asynchronous
+                    status = await change_adapter(registry, action, name, fields, answered=answered)
+            except RequestError as refusal:
+                error = refusal
+                log.error("%s of adapter %s failed: %s", action, label(name), error)
+            except Exception as failure:
+                error = RequestError(describe(failure), 500)
+                log.exception("%s of adapter %s failed: %s", action, label(name), error)
+            change.refusal = error.message if error else None
         if at_start:
             error = None
         if self._asynchronous:
