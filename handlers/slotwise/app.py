@@ -14,6 +14,7 @@ from slotwise.admission.generation_config import checked_defaults
 from slotwise.common.logs import log
 from slotwise.common.processes import Reaper
 from slotwise.dialects.registry import DialectRegistry
+from slotwise.engines.base import is_generation_key
 from slotwise.engines.download import fetch_model
 from slotwise.service.service import Service
 from slotwise.settings.findings import masked
@@ -72,7 +73,7 @@ async def start(settings: Settings, files: Copies, is_restarted: bool = False) -
     await asyncio.to_thread(fetch_model, settings)
     engine = await engines.load(settings)
     try:
-        engine.info.generation_config = checked_defaults(engine.info)
+        engine.info.generation_config = checked_defaults(engine.info, settings, is_generation_key)
         dialects = DialectRegistry(settings, engine.info)
         loader = CodeLoader(settings, engine.info, dialects, lambda: list(adapters.entries))
         adapters: Registry = Registry(settings, engine, files, loader)

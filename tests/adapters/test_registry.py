@@ -7,11 +7,9 @@ import shutil
 import pytest
 
 from slotwise.common.errors import EngineDeadError, RequestError
-from slotwise.preflight.inspection import inspect
 from tests.support import models
 from tests.support.client import lmi
 from tests.support.local import serving, until
-from tests.support.scripted import ScriptedEngine
 from tests.support.servers import write_model_dir
 
 LONG = {"ignore_eos": True, "custom_data": {"pause": 0.002}}
@@ -29,26 +27,6 @@ async def test_one_unreadable_adapter_does_not_stop_the_load(tiny, tmp_path):
         with pytest.raises(RequestError, match=r'adapter "long" is unusable') as refusal:
             await service.adapters.register("long", "x" * 300)
         assert refusal.value.status == 400
-
-
-async def test_an_adapters_own_chat_template_is_named_or_used(tiny, tmp_path, capsys):
-    own = models.altered(tiny.a, tmp_path / "own")
-    (own / "chat_template.jinja").write_text("Own {{ messages[0].content }}")
-    same = models.altered(tiny.a, tmp_path / "same")
-    (same / "chat_template.jinja").write_text(models.TEMPLATE)
-    options = {"model_id": tiny.base, "llm_engine": "torch", "adapters": {"own": own, "same": same}}
-    chat = {"messages": [{"role": "user", "content": "hi"}], "model": "own", "max_tokens": 1}
-    prompts = []
-    for use in ("false", "true"):
-        folder = write_model_dir(tmp_path / use, "async", use_adapter_chat_template=use, **options)
-        findings = [str(one) for one in inspect(folder, None, {}).findings]
-        warned = [finding for finding in findings if "own chat template" in finding]
-        async with serving(folder, ScriptedEngine(tiny.base, models.byte_tokenizer())) as service:
-            await service.ask(chat)
-            prompts.append(service.engine.sequences[0].token_ids)
-        logged = capsys.readouterr().out.count("adapter own: it has its own chat template")
-        assert len(warned) == logged == (use == "false")
-    assert prompts == [models.ids_of("user: hi\nassistant:"), list(b"Own hi")]
 
 
 @pytest.mark.parametrize("field", ["adapter", "adapters", "model"])

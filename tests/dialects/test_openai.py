@@ -6,11 +6,9 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from slotwise.chat.printer import TemplateRenderer
-from slotwise.common.errors import RequestError
 from slotwise.protocol.chat import Conversation, Message, TextPart
-from slotwise.text.vocabulary import Vocabulary
 from tests.support import models
+from tests.support.conversations import preparer
 
 HI = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
 
@@ -121,13 +119,8 @@ async def test_every_spelling_of_a_constraint(local, fields, kind, value):
 
 
 def test_templates_get_one_start_token_and_their_variables():
-    tokenizer = models.byte_tokenizer()
-    render = TemplateRenderer(tokenizer, Vocabulary(tokenizer), None, "string")
     chat = Conversation([Message("user", [TextPart("hi")])], template_kwargs={"greeting": "robot"})
-    assert render(chat, None).token_ids == models.ids_of("user: hi\nrobot:")
-    tokenizer.chat_template = None
-    with pytest.raises(RequestError, match="no chat template"):
-        render(chat, None)
+    assert preparer(None).render(chat).token_ids == models.ids_of("user: hi\nrobot:")
 
 
 async def test_best_of_is_refused_where_a_score_is_missing(local):

@@ -5,8 +5,8 @@ import json
 import jsonschema
 import pytest
 from hypothesis import strategies as st
+from openai.types.responses import Response
 
-from slotwise.protocol.engine import ParsedCall, ParsedChat
 from tests.support import agents, models
 from tests.support.agents import BODIES, ROUTES, turn, written
 from tests.support.properties import for_all
@@ -21,11 +21,7 @@ STEPS = st.lists(st.integers(0, 4), max_size=4).map(lambda sizes: [*sizes, 1])
 @pytest.fixture
 def serve(local, tiny):
     def open_(**options):
-        options = {
-            "response_template": json.dumps(agents.FULL_TEMPLATE),
-            "stream_tool_calls": "true",
-            **options,
-        }
+        options = {"response_template": json.dumps(agents.FULL_TEMPLATE), **options}
         engine = ScriptedEngine(tiny.base, models.byte_tokenizer())
         return local("async", engine, **options)
 
@@ -88,13 +84,6 @@ async def test_arguments_come_as_they_are_made(serve, api):
     assert all(f':"{char}"'.encode() in stream.body for char in "Oslo")
 
 
-async def test_chat_completions_keep_whole_calls_unless_told_otherwise(serve):
-    async with serve(stream_tool_calls="false") as service:
-        read, stream = await both_ways(service, "chat", written({"city": "Oslo"}) * 2)
-    assert read.calls == [("weather", '{"city": "Oslo"}')] * 2
-    assert ["tool_calls" in r["choices"][0]["delta"] for r in stream.records][:-1].count(True) == 0
-
-
 @APIS
 async def test_a_forced_tool_is_a_constraint_and_needs_no_parser(serve, api):
     calls = [{"name": "weather", "arguments": {"city": city}} for city in ("Oslo", "Bern")]
@@ -130,7 +119,7 @@ async def test_references_in_a_required_tools_schema_still_hold(serve):
 async def test_a_call_that_is_not_json_stays_text(serve, api):
     async with serve() as service:
         read, _ = await both_ways(service, api, "So.<tool_call>oops</tool_call> Sorry.")
-    assert (read.text, read.calls) == ("So.oops Sorry.", [])
+    assert (read.text, read.calls) == ("So.<tool_call>oops</tool_call> Sorry.", [])
 
 
 async def test_a_call_in_another_format_comes_whole_with_its_types(serve, tmp_path):
@@ -152,40 +141,16 @@ async def test_a_call_in_another_format_comes_whole_with_its_types(serve, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("streamed", "expected"), [('{"a":1', '{"a":1}'), ('{"a"', '{"a": 1}'), ('{"b":', None)]
-)
-async def test_the_last_parse_completes_what_a_parser_streamed(local, tiny, streamed, expected):
-    class Parser:
-        def feed(self, text, token_ids, is_last):
-            return ParsedChat("", "", [ParsedCall(None, "f", streamed)] if text == "x" else [])
-
-        def whole(self, text, token_ids):
-            return ParsedChat("", "", [ParsedCall(None, "f", '{"a": 1}')])
-
-    def add_parser(chat, rendered):
-        rendered.new_parser, rendered.finds_calls = Parser, True
-
-    engine = ScriptedEngine(tiny.base)
-    engine.info.add_parser = add_parser
-    async with local("async", engine) as service:
-        answer = await service.ask({**BODIES["responses"], "custom_data": {"say": "xy"}})
-    if expected:
-        assert turn("responses", answer).calls == [("f", expected)]
-    else:
-        assert answer.status == 500 and "streamed other arguments" in answer.error
-
-
-@pytest.mark.parametrize(
     ("api", "fields", "words"),
     [
         ("chat", {"tool_choice": {"function": {"name": "x"}}}, "not among the tools"),
         ("chat", {"response_format": {"type": "json_object"}}, "from choosing a tool"),
-        ("chat", {"tools": [{"type": "custom"}]}, "only function tools"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "no hosted ones"),
+        ("chat", {"tools": [{"type": "custom"}]}, "it may be function"),
+        ("responses", {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "hosted"),
         ("responses", {"previous_response_id": "r"}, "previous_response_id is refused"),
         ("responses", {"background": True}, "background is refused"),
         ("responses", {"input": [{"type": "item_reference"}]}, "input[0] has the type"),
-        ("anthropic", {"tools": [{"type": "bash_20250124"}]}, "no hosted ones"),
+        ("anthropic", {"tools": [{"type": "bash_20250124"}]}, "bash_20250124"),
         ("anthropic", {"tools": None, "tool_choice": {"type": "any"}}, "tool_choice needs tools"),
     ],
 )
@@ -195,8 +160,58 @@ async def test_refusals_name_their_cause(serve, api, fields, words):
     assert answer.status == 400 and words in answer.error
 
 
-async def test_nothing_after_a_broken_call_is_lost(serve):
-    said = '<tool_call>{"name": "w", "arguments": {"a": oops}}</tool_call>' + written({}) + "Done."
+@APIS
+async def test_a_broken_call_is_text_and_a_stream_that_began_it_fails(serve, api):
+    broken = '<tool_call>{"name": "weather", "arguments": {"a": oops}}</tool_call>'
+    body = {**BODIES[api], "custom_data": {"say": broken + written({}) + "Done."}}
     async with serve() as service:
-        read, _ = await both_ways(service, "responses", said)
-    assert read.calls == [("w", '{"a": oops}')] and read.text.endswith(written({}) + "Done.")
+        whole = turn(api, await service.ask(body, route=ROUTES[api]))
+        stream = await service.ask({**body, "stream": True}, route=ROUTES[api])
+    assert whole.calls == [("weather", "{}")] and whole.text == broken + "Done."
+    assert b'"error"' in stream.body
+
+
+MARKERS = st.lists(
+    st.sampled_from(["</tool_call>", "<tool_call>", "<think>", "</think>", "Q:", "a", " ", '"']),
+    max_size=4,
+).map("".join)
+
+
+@APIS
+async def test_markers_inside_a_calls_strings_stay_in_the_call(serve, api):
+    async def check(case):
+        value, steps = case
+        read, _ = await both_ways(service, api, written({"city": value}), steps)
+        assert [json.loads(arguments) for _, arguments in read.calls] == [{"city": value}]
+
+    async with serve() as service:
+        await for_all(st.tuples(MARKERS, STEPS), check, examples=40)
+
+
+@APIS
+async def test_stop_strings_apply_to_the_answer_alone(serve, api):
+    async with serve() as service:
+        said = "<think>The Q: is easy</think>Four Q: more"
+        read, _ = await both_ways(service, api, said, stop=["Q:"])
+    assert (read.reasoning, read.text.strip()) == ("The Q: is easy", "Four")
+
+
+@APIS
+async def test_reasoning_markers_in_the_answer_are_text(serve, api):
+    async with serve() as service:
+        read, _ = await both_ways(service, api, "<think>hm</think>Use <think> and </think>.")
+    assert (read.reasoning, read.text) == ("hm", "Use <think> and </think>.")
+
+
+async def test_codexs_tools_are_flattened_and_come_back_as_they_were_offered(serve):
+    group = {"type": "namespace", "name": "maps", "tools": BODIES["responses"]["tools"]}
+    tools = [group, {"type": "custom", "name": "patch"}, {"type": "web_search"}]
+    said = written({"city": "Oslo"}, "maps__weather") + written({"input": "a\nb"}, "patch")
+    body = {"input": "Go", "tools": tools, "custom_data": {"say": said}}
+    async with serve() as service:
+        whole = Response.model_validate((await service.ask(body)).json)
+        stream = await service.ask({**body, "stream": True})
+    for output in (whole.output, Response.model_validate(stream.records[-1]["response"]).output):
+        function, custom = output
+        assert (function.namespace, function.name) == ("maps", "weather")
+        assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", "a\nb")

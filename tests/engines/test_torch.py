@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import random
-import re
 import shutil
 
 import pytest
@@ -254,16 +253,25 @@ def test_where_the_weights_go(tiny, tmp_path, monkeypatch, options, device_map):
     assert placement.load_arguments(settings, own, None)[1].get("device_map") == device_map
 
 
-async def test_a_generation_config_is_applied_or_named_at_load(tiny, tmp_path, capsys):
+async def test_a_generation_config_is_applied(tiny, tmp_path):
     base = shutil.copytree(tiny.base, tmp_path / "base")
-    written = {"no_repeat_ngram_size": 1, "top_p": 7, "top_k": -1, "suppress_tokens": [5]}
+    plain = models.reference(tiny.base, "Hello", 40, min_new_tokens=40)
+    written = {"no_repeat_ngram_size": 1, "suppress_tokens": plain[:1], "min_new_tokens": 40}
     (base / "generation_config.json").write_text(json.dumps({**written, "eos_token_id": 257}))
     async with deploy(tmp_path / "dir", "torch", base, {}) as local:
-        answer = await local.ask(lmi("Hello", 60, min_tokens=60))
-    expected = models.reference(tiny.base, "Hello", 60, min_new_tokens=60, no_repeat_ngram_size=1)
-    assert answer.ids == expected != models.reference(tiny.base, "Hello", 60, min_new_tokens=60)
-    ignored = re.findall(r"generation_config.json's (\w+) is ignored", capsys.readouterr().out)
-    assert ignored == ["top_p", "suppress_tokens"]
+        answer = await local.ask(lmi("Hello", 40))
+    assert answer.ids == models.reference(tiny.base, "Hello", 40, **written) != plain
+
+
+@pytest.mark.parametrize("written", [{"top_p": 7}, {"num_beams": 4}, {"epsilon_cutoff": 0.1}])
+async def test_a_generation_config_that_is_not_applied_stops_the_load(tiny, tmp_path, written):
+    base = shutil.copytree(tiny.base, tmp_path / "base")
+    (base / "generation_config.json").write_text(json.dumps(written))
+    with pytest.raises(LoadError, match=f"generation_config.json's {next(iter(written))} is ref"):
+        async with deploy(tmp_path / "dir", "torch", base, {}):
+            pass
+    async with deploy(tmp_path / "other", "torch", base, {}, generation_config="vllm") as local:
+        assert (await local.ask(lmi("Hello", 4))).ids == models.reference(tiny.base, "Hello", 4)
 
 
 async def test_a_token_that_only_the_tokenizer_has_is_refused(tmp_path):

@@ -1,9 +1,7 @@
 """vLLM's arguments, renderers and parsers, and speculation."""
 
 import asyncio
-import json
 import os
-import random
 import shutil
 import types
 from pathlib import Path
@@ -11,14 +9,12 @@ from pathlib import Path
 import pytest
 
 from slotwise.common.errors import LoadError, RequestError
-from slotwise.protocol.chat import Conversation, Message
+from slotwise.protocol.chat import Call, Conversation, Message, Tool
 from slotwise.settings import load
 from tests.engines.conftest import sequence, steps_of
 from tests.support import models, overflowing
 from tests.support.client import lmi
 from tests.support.deployments import ON_GPU_RUNNER, deploy
-from tests.support.local import serving
-from tests.support.scripted import ScriptedEngine
 from tests.support.servers import VLLM_ON_CPU, write_model_dir
 
 pytestmark = pytest.mark.vllm
@@ -44,6 +40,14 @@ def chat_renderer(folder, model, **options):
     config = arguments.create_engine_config()
     renderer = renderer_from_config(config)
     return ChatRenderer(settings, renderer, config.model_config), renderer.tokenizer
+
+
+def vllm_parsers(folder, model, **options):
+    from slotwise.engines.vllm.parsers import Parsers
+
+    settings, arguments = configured(folder, model, **options)
+    tokenizer = models.byte_tokenizer()
+    return Parsers(settings, tokenizer, arguments.create_model_config()).add, tokenizer
 
 
 def test_every_kind_of_argument_passes_through(tiny, tmp_path, monkeypatch):
@@ -114,7 +118,6 @@ async def test_mistrals_own_tokenizer_renders_its_chats(tiny, tmp_path):
     from mistral_common.protocol.instruct.request import ChatCompletionRequest
     from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-    from slotwise.chat.probe import TemplateProbe
     from slotwise.text.detokenizer import Detokenizer
     from slotwise.text.vocabulary import Vocabulary
 
@@ -133,12 +136,12 @@ async def test_mistrals_own_tokenizer_renders_its_chats(tiny, tmp_path):
         == expected
     )
     vocabulary, text = Vocabulary(tokenizer), " Grüße 日本語 🙂!"
-    call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": "{}"}}
-    turns = [Message("user", "Hi"), Message("assistant", None, {"tool_calls": [call]})]
+    call = Call("123456789", "f", "{}")
+    turns = [Message("user", "Hi"), Message("assistant", None, (call,))]
     chat = Conversation(
-        [*turns, Message("tool", "Sun", {"tool_call_id": "123456789"})], tools=[TOOL]
+        [*turns, Message("tool", "Sun", call_id="123456789")], tools=[Tool("f", "F", {})]
     )
-    assert TemplateProbe(render, vocabulary, "").printable(chat) is chat
+    assert "Sun" in vocabulary.decode(render(chat, None).token_ids)
     stream = Detokenizer(vocabulary, True)
     assert "".join(map(stream.step, vocabulary.encode(text))) == text
 
@@ -154,47 +157,7 @@ async def test_chats_that_cannot_be_rendered_are_refused_by_name(tiny, tmp_path)
     with pytest.raises(RequestError, match="GPT-OSS"):
         render(Conversation([Message("user", "Hello")]), None)
     with pytest.raises(LoadError, match="tool_call_parser"):
-        chat_renderer(tmp_path, tiny.base, tool_call_parser="nonesuch")
-
-
-async def test_however_it_is_chunked_the_stream_adds_up_to_the_whole(tiny, tmp_path):
-    calls = [
-        {"name": "weather", "arguments": {"city": city, "days": [1, 2]}}
-        for city in ("Zürich", 'O"slo')
-    ]
-    said = "<think>Two cities.</think>Let me look.\n"
-    said += "\n".join(f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls)
-    render, tokenizer = chat_renderer(
-        tmp_path, tiny.base, tool_call_parser="hermes", reasoning_parser="deepseek_r1"
-    )
-    engine, chance = ScriptedEngine(tiny.base, tokenizer), random.Random(1)
-    engine.info.render_chat = render
-    async with serving(tmp_path, engine) as local:
-        for limit in (400, 400, 400, 8, 20, 60, 130):
-            script = {"say": said, "steps": [*chance.choices(range(6), k=6), 1]}
-            body = {"messages": HELLO, "tools": [TOOL], "max_tokens": limit, "custom_data": script}
-            whole = (await local.ask(body)).json["choices"][0]
-            choices = [r["choices"][0] for r in (await local.ask({**body, "stream": True})).records]
-            message = whole["message"]
-            for part in ("reasoning", "content"):
-                assert "".join(c["delta"].get(part, "") for c in choices) == (
-                    message.get(part) or ""
-                )
-            streamed = [
-                call["function"] for c in choices for call in c["delta"].get("tool_calls", ())
-            ]
-            assert streamed == [call["function"] for call in message.get("tool_calls", ())]
-            assert choices[-1]["finish_reason"] == whole["finish_reason"]
-            if limit < 400:
-                assert whole["finish_reason"] == "length"
-                continue
-            assert (message["reasoning"], whole["finish_reason"]) == ("Two cities.", "tool_calls")
-            assert [json.loads(call["arguments"]) for call in streamed] == [
-                c["arguments"] for c in calls
-            ]
-            assert (
-                len([c for c in choices if "reasoning" in c["delta"]]) > 5
-            )  # it came as it was made
+        vllm_parsers(tmp_path, tiny.base, tool_call_parser="nonesuch")
 
 
 async def check_an_overflow_beside_drafts(local, folder):

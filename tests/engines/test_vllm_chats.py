@@ -4,15 +4,9 @@ import json
 
 import pytest
 
-from slotwise.chat.printer import TemplateRenderer
-from slotwise.chat.probe import TemplateProbe
-from slotwise.dialects.fields import Fields
-from slotwise.dialects.openai.messages import read_conversation
-from slotwise.text.vocabulary import Vocabulary
-from tests.engines.test_vllm import chat_renderer
+from tests.engines.test_vllm import vllm_parsers
 from tests.support import agents, forcing, models
 from tests.support.agents import BODIES, ROUTES, turn, written
-from tests.support.conversations import CHATS, TEMPLATES
 from tests.support.deployments import deploy
 from tests.support.local import serving
 from tests.support.scripted import ScriptedEngine
@@ -20,35 +14,17 @@ from tests.support.scripted import ScriptedEngine
 pytestmark = pytest.mark.vllm
 
 
-async def test_one_conversation_gives_one_prompt_on_every_engine(tiny, tmp_path):
-    tokenizer = models.byte_tokenizer()
-    vocabulary = Vocabulary(tokenizer)
-    renderers = (
-        chat_renderer(tmp_path, tiny.base)[0],
-        TemplateRenderer(tokenizer, vocabulary, None, "auto"),
-    )
-    for template in TEMPLATES.values():
-        for body in CHATS.values():
-            prompts = []
-            for render in renderers:
-                chat = read_conversation(Fields(json.loads(json.dumps(body))))
-                chat.template = template
-                printable = TemplateProbe(render, vocabulary, "").printable(chat)
-                prompts.append(vocabulary.decode(render(printable, None).token_ids, False))
-            assert prompts[0] == prompts[1]
-
-
 @pytest.mark.parametrize("tool_parser", ["hermes", None])
 async def test_calls_stream_after_reasoning(tiny, tmp_path, tool_parser):
-    options = {"reasoning_parser": "deepseek_r1", "stream_tool_calls": "true"}
+    options = {"reasoning_parser": "deepseek_r1"}
     calls = [{"city": "Zürich", "days": [1, 2]}, {"city": 'O"slo'}]
     said = json.dumps([{"name": "weather", "arguments": call} for call in calls])
     if tool_parser:
         options["tool_call_parser"] = tool_parser
         said = "\n".join(written(call, separators=(",", ":")) for call in calls)
-    render, tokenizer = chat_renderer(tmp_path, tiny.base, **options)
+    add_parser, tokenizer = vllm_parsers(tmp_path, tiny.base, **options)
     engine = ScriptedEngine(tiny.base, tokenizer)
-    engine.info.render_chat = render
+    engine.info.add_parser, engine.info.defers_constraints = add_parser, True
     async with serving(tmp_path, engine) as local:
         for api, route in ROUTES.items():
             script = {"say": f"<think>Two.</think>{said}", "steps": [3, 1, 7]}

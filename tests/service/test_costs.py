@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from slotwise.common import limits
 from slotwise.common.errors import RequestError
-from slotwise.dialects import value_count
+from slotwise.wire import value_count
 from tests.support import models
 from tests.support.client import lmi
 from tests.support.local import until
@@ -65,7 +65,7 @@ async def test_a_reply_has_a_bound(local, monkeypatch):
 
 
 async def test_a_long_key_is_not_copied_for_each_of_its_children(local, monkeypatch):
-    from slotwise.dialects import payloads
+    from slotwise.wire import tensors as payloads
 
     names, join = [], payloads._name
     monkeypatch.setattr(payloads, "_name", lambda path: names.append(join(path)) or names[-1])

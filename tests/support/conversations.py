@@ -1,5 +1,9 @@
 """Chat templates that each drop something, and conversations that have all of it."""
 
+from slotwise.chat.preparer import ChatPreparer
+from slotwise.protocol.engine import EngineInfo
+from slotwise.settings.model import Settings
+from slotwise.text.vocabulary import Vocabulary
 from tests.support import models
 
 _EACH = "{% for m in messages %}"
@@ -55,3 +59,9 @@ CHATS = {
         "tools": [{"type": "function", "function": {"description": "Hotel", "name": "India"}}],
     },
 }
+
+
+def preparer(template):
+    tokenizer = models.byte_tokenizer()
+    info = EngineInfo("none", tokenizer, 4096, len(tokenizer), 8, frozenset(), {})
+    return ChatPreparer(info, Settings(chat_template=template), Vocabulary(tokenizer))

@@ -30,7 +30,9 @@ class QuickTokenizer:
     def __init__(self, folder):
         self.backend_tokenizer = tokenizers.Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
         self.get_vocab = self.backend_tokenizer.get_vocab
-        self.chat_template = "quick"
+        self.convert_tokens_to_ids = self.backend_tokenizer.token_to_id
+        self.convert_ids_to_tokens = self.backend_tokenizer.id_to_token
+        self.chat_template, self.bos_token, self.eos_token = "quick", "<s>", "</s>"
 
     def encode(self, text, add_special_tokens=True):
         return self.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).ids

@@ -1,6 +1,7 @@
 """Private copies of adapters' files, and the list that outlives a restart of the worker."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -10,12 +11,21 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from slotwise.adapters.files import BadAdapterError
+from slotwise.adapters.files import BadAdapterError, UnavailableError
 from slotwise.adapters.sources import Rules, Source
 from slotwise.common import processes
 from slotwise.common.errors import LoadError
 
 _JOURNAL = "registered.json"
+# Any other error is about this machine, such as a full disk or a lost mount.
+_ABOUT_THE_FILES = (
+    errno.ENOENT,
+    errno.EACCES,
+    errno.EISDIR,
+    errno.ENOTDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+)
 
 
 class Copies:
@@ -61,7 +71,8 @@ class Copies:
         except BaseException as error:
             self.delete(target)
             if isinstance(error, OSError):
-                raise BadAdapterError(f"its files could not be copied: {error.strerror}") from None
+                kind = BadAdapterError if error.errno in _ABOUT_THE_FILES else UnavailableError
+                raise kind(f"its files could not be copied: {error.strerror}") from None
             raise
         return target
 

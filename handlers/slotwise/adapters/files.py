@@ -16,6 +16,13 @@ CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # Where transformers saves a chat template. The first file that has one wins.
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
+# The other files that say how text is tokenised and where a reply ends.
+TOKEN_FILES = (
+    "tokenizer.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+)
 # Its groups are the layer's name, "embedding_" for an embedding layer, and A or B.
 LORA_KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
 # The dtype of a tensor whose values numpy cannot hold, such as float8. Only its shape is real.
@@ -29,6 +36,10 @@ class BadAdapterError(Exception):
     """The message is the reason, fit to show to a caller."""
 
 
+class UnavailableError(BadAdapterError):
+    """The fault is not in the adapter's files and may pass, so it is never kept as a verdict."""
+
+
 def weights_file(folder: Path) -> Path:
     for name in WEIGHTS:
         if (folder / name).is_file():
@@ -37,17 +48,9 @@ def weights_file(folder: Path) -> Path:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    try:
-        if (folder / CONFIG).stat().st_size > _MOST_CONFIG_BYTES:
-            raise BadAdapterError(f"its {CONFIG} is larger than {_MOST_CONFIG_BYTES >> 20} MiB")
-        config = json.loads((folder / CONFIG).read_bytes())
-    except FileNotFoundError:
-        raise BadAdapterError(f"it has no {CONFIG}") from None
-    except (ValueError, RecursionError) as error:
-        raise BadAdapterError(f"its {CONFIG} is not JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise BadAdapterError(f"its {CONFIG} is not a JSON object")
-    return config
+    if not (folder / CONFIG).exists():
+        raise BadAdapterError(f"it has no {CONFIG}")
+    return read_json(folder, CONFIG)
 
 
 def map_safetensors(path: Path) -> dict[str, Tensor]:
@@ -93,14 +96,28 @@ def lora_layers(folder: Path) -> set[str]:
     return {match[1] for key in read_tensors(folder) if (match := LORA_KEY.fullmatch(key))}
 
 
-def read_chat_template(folder: Path) -> str | None:
-    """Return the chat template that was saved beside a model or an adapter, if there is one."""
-    for name in TEMPLATE_FILES:
+def read_json(folder: Path, name: str) -> dict[str, Any]:
+    """Return an empty object if there is no such file."""
+    try:
+        if (folder / name).stat().st_size > _MOST_CONFIG_BYTES:
+            raise BadAdapterError(f"its {name} is larger than {_MOST_CONFIG_BYTES >> 20} MiB")
+        value = json.loads((folder / name).read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (ValueError, RecursionError) as error:
+        raise BadAdapterError(f"its {name} is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise BadAdapterError(f"its {name} is not a JSON object")
+    return value
+
+
+def read_chat_template(folder: Path) -> Any:
+    """Return the chat template saved in a folder: a text, a list of named ones, or None."""
+    jinja, *others = TEMPLATE_FILES
+    if (folder / jinja).is_file():
         try:
-            text = (folder / name).read_text(encoding="utf-8-sig")
-            template = text if name.endswith(".jinja") else json.loads(text)["chat_template"]
-        except (OSError, ValueError, LookupError, TypeError):
-            continue
-        if isinstance(template, str):
-            return template
-    return None
+            return (folder / jinja).read_text(encoding="utf-8-sig")
+        except UnicodeError as error:
+            raise BadAdapterError(f"its {jinja} is not UTF-8: {error}") from None
+    templates = (read_json(folder, name).get("chat_template") for name in others)
+    return next(filter(None, templates), None)

@@ -14,16 +14,16 @@ from pathlib import Path
 
 from slotwise.adapters.checkpoint import Checkpoint
 from slotwise.adapters.copies import Copies
-from slotwise.adapters.files import BadAdapterError, read_chat_template
+from slotwise.adapters.files import BadAdapterError, UnavailableError
+from slotwise.adapters.own_tokens import check_vocabulary, own_end_tokens, own_template
 from slotwise.adapters.registration import AdapterState, Registration
 from slotwise.adapters.sources import Rules, Source
 from slotwise.adapters.vetting import (
     other_base_warning,
     unused_code_warning,
-    unused_template_warning,
     vet,
 )
-from slotwise.common.errors import LoadError
+from slotwise.common.errors import LoadError, describe
 from slotwise.common.logs import label, log
 from slotwise.protocol.dialect import UserCode
 from slotwise.protocol.engine import Adapter, BaseLayers, EngineInfo
@@ -72,15 +72,18 @@ class Preparer:
         # A new name and id each time, so that vLLM never reuses an old prefix cache or old weights.
         entry.adapter = Adapter(entry.name, f"slotwise-{folder.name}", next(self._ids), folder)
         try:
-            entry.adapter = self._vetted(entry.adapter)
+            entry.adapter = self._vetted(entry.adapter, is_trusted=not entry.is_fetched)
             entry.bytes = sum(file.stat().st_size for file in folder.iterdir())
-            entry.warning = unused_template_warning(folder, self._settings)
             if self._runs_code(entry):
                 entry.code = self._load_code(folder)
             elif (folder / "model.py").exists() and not self._settings.peft_folder:
                 entry.warning = unused_code_warning(self._settings)
             if other_base := other_base_warning(folder, self._settings):
                 entry.warning = "; ".join(filter(None, [other_base, entry.warning]))
+        except UnavailableError:
+            raise
+        except (OSError, MemoryError) as error:
+            raise UnavailableError(f"it could not be vetted: {describe(error)}") from None
         except (BadAdapterError, LoadError) as error:
             raise BadAdapterError(str(error)) from None
         except Exception as error:  # whatever an adapter's files cause fails that adapter alone
@@ -92,12 +95,19 @@ class Preparer:
     def _base_layers(self) -> BaseLayers | None:
         return self._info.layers or Checkpoint.open(self._settings.model, self._settings.revision)
 
-    def _vetted(self, adapter: Adapter) -> Adapter:
+    def _vetted(self, adapter: Adapter, is_trusted: bool) -> Adapter:
         """The private copy is what gets served, so that is what gets vetted."""
-        layers, template = vet(adapter.path, self._settings, self._base_layers), None
-        if self._settings.use_adapter_chat_template:
-            template = read_chat_template(adapter.path)
-        adapter = dataclasses.replace(adapter, layers=layers, chat_template=template)
+        folder, info = adapter.path, self._info
+        adapter = dataclasses.replace(
+            adapter, layers=vet(folder, self._settings, self._base_layers)
+        )
+        check_vocabulary(folder, info.tokenizer)
+        if not info.pooling:
+            adapter = dataclasses.replace(
+                adapter,
+                chat_template=own_template(folder, info, is_trusted),
+                end_token_ids=own_end_tokens(folder, info),
+            )
         if self._info.vet_adapter:
             self._info.vet_adapter(adapter)
         return adapter

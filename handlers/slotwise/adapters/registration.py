@@ -6,6 +6,8 @@
     FAILED <─────┼──────────────┘
        └──────> REMOVED
 
+One that the engine failed to load goes from FAILED back to UNLOADED, to be tried again.
+
 Invariants:
 
 - A sequence starts only in LOADED, and an adapter is unloaded only when `running` is 0.
@@ -16,6 +18,8 @@ holds the old one ends on the weights that it began with.
 """
 
 import enum
+import math
+import time
 from collections import abc
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +30,8 @@ from slotwise.common.errors import RequestError, show
 from slotwise.common.types import Json
 from slotwise.protocol.dialect import UserCode
 from slotwise.protocol.engine import Adapter
+
+RETRY_SECONDS = 1.0
 
 
 class AdapterState(enum.Enum):
@@ -46,7 +52,7 @@ _NEXT = {
     AdapterState.LOADED: (AdapterState.DRAINING, AdapterState.UNLOADING),
     AdapterState.DRAINING: (AdapterState.LOADED, AdapterState.UNLOADING),
     AdapterState.UNLOADING: (AdapterState.UNLOADED,),
-    AdapterState.FAILED: (AdapterState.REMOVED,),
+    AdapterState.FAILED: (AdapterState.UNLOADED, AdapterState.REMOVED),
     AdapterState.REMOVED: (),
 }
 
@@ -66,8 +72,15 @@ class Registration:
     code: UserCode | None = None
     reason: str | None = None  # why it is FAILED
     failure: RequestError | None = None  # the same, as its callers get it
+    retry_at: float = (
+        math.inf
+    )  # when a failure that may pass is tried again, on the monotonic clock
+    has_loaded: bool = False
+    # The registration that it replaced, which serves again if this one cannot be loaded.
+    fallback: "Registration | None" = None
     warning: str | None = None
     refused_fingerprint: str | None = None  # of the last replacement that failed
+    seen_fingerprint: str | None = None  # what the store had at the last refresh
     retired: bool = False  # its name is gone, or means a newer registration
     holds: int = 0  # requests that need its files
     waiting: int = 0  # sequences in the scheduler's queue
@@ -90,17 +103,25 @@ class Registration:
             key: getattr(self, key) for key in ("name", "src", "pin", "preload", "fingerprint")
         }
         copy_name = self.adapter.path.name if self.adapter else None
-        return {**record, "copy": copy_name, "failure": self.reason}
+        verdict = self.reason if self.retry_at == math.inf else None
+        return {**record, "copy": copy_name, "failure": verdict}
 
     def move_to(self, state: AdapterState) -> None:
         if state not in _NEXT[self.state]:
             raise RuntimeError(f"an adapter cannot go from {self.state.name} to {state.name}")
         self.state = state
 
-    def fail(self, reason: str) -> RequestError:
+    def fail(self, reason: str, may_pass: bool = False) -> RequestError:
         self.move_to(AdapterState.FAILED)
         self.reason = reason
+        state, status = ("unavailable", 503) if may_pass else ("unusable", 424)
         self.failure = RequestError(
-            f"adapter {show(self.name)} is unusable: {reason}", 424, "adapter"
+            f"adapter {show(self.name)} is {state}: {reason}", status, "adapter"
         )
+        if may_pass:
+            self.retry_at = time.monotonic() + RETRY_SECONDS
         return self.failure
+
+    def forget_failure(self) -> None:
+        self.move_to(AdapterState.UNLOADED)
+        self.reason, self.failure, self.retry_at = None, None, math.inf

@@ -5,17 +5,19 @@ Invariants:
 - The operator's changes to one name are made one at a time, and a request for that name waits for
   those that arrived before it.
 - A name in `entries` is never VETTING or retired. A new registration replaces a working one only
-  once it is known to be sound.
+  once it has been vetted, and keeps that one as its fallback until the engine has loaded it.
 """
 
 import asyncio
 import contextlib
 import copy
+import math
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from slotwise.adapters.copies import Copies
-from slotwise.adapters.files import BadAdapterError
+from slotwise.adapters.files import BadAdapterError, UnavailableError
 from slotwise.adapters.preparation import Preparer
 from slotwise.adapters.registration import AdapterState, Registration
 from slotwise.adapters.residency import Residency
@@ -58,6 +60,7 @@ class Registry:
         self._base_names = {"", "dummy", *settings.served_names}
         capacity = engine.info.adapter_capacity or settings.max_cpu_loras or settings.max_loras
         self.residency = Residency(engine, capacity, copies.delete)
+        self.residency.on_load_ended = self._settle_fallback
         self.entries: dict[str, Registration] = {}
         self.on_removed: Callable[[str], None] = lambda name: None
         self.on_refused: Callable[[], None] = lambda: None
@@ -95,12 +98,14 @@ class Registry:
         entry = Registration(**record)
         try:
             if copy_name is None:
-                raise BadAdapterError(reason)
+                raise (
+                    BadAdapterError(reason) if reason else UnavailableError("it is not copied yet")
+                )
             await self._preparer.prepare(entry, self._copies.path(copy_name))
             await self._preload(entry)
         except BadAdapterError as error:
             if entry.state is AdapterState.VETTING:
-                entry.fail(str(error))
+                entry.fail(str(error), _may_pass(error))
         self.entries[entry.name] = entry
         log.info("adapter %s restored", label(entry.name))
 
@@ -145,6 +150,12 @@ class Registry:
         if name in self._changes:
             async with self._changes.hold(name):
                 pass  # a change that arrived before this request has now been made
+        entry = self.entries.get(name)
+        if entry and entry.retry_at < time.monotonic():
+            if entry.adapter and entry.adapter.layers:  # it was vetted, and failed to load
+                entry.forget_failure()
+            else:
+                await asyncio.shield(background(self._install_again(entry)))
         if name in self.entries and self.entries[name].has_lost_its_copy():
             await asyncio.shield(background(self._copy_again(name)))
         entry = self.entries.get(name)
@@ -229,6 +240,13 @@ class Registry:
         try:
             self._check_options(entry)
             await self._preparer.prepare(entry, source)
+            if replacing in self.residency.resident:
+                await self._try_loading(entry)
+        except (UnavailableError, EngineDeadError):
+            if entry.state is AdapterState.VETTING:
+                entry.fail("it is unavailable")
+            self._retire(entry)
+            raise
         except BadAdapterError as error:
             entry = self._refuse(entry, error)
         old = self.entries.get(entry.name)
@@ -268,20 +286,31 @@ class Registry:
             refused, old = self._refuse(entry, error), self.entries.get(entry.name)
             if answered and (old is None or old.failure):
                 self._replace(refused)
-            raise RequestError(str(refused.failure)) from None
+            raise RequestError(str(refused.failure), 503 if _may_pass(error) else 400) from None
         self._replace(entry)
+
+    async def _install_again(self, old: Registration) -> None:
+        async with self._changes.hold(old.name):
+            if self.entries.get(old.name) is old:
+                new = Registration(old.name, old.src, old.pin, old.preload, roots=old.roots)
+                with contextlib.suppress(RequestError):
+                    await self._install(new, answered=True)
 
     def _refuse(self, entry: Registration, error: Exception) -> Registration:
         """Discard an unsound registration, and return a FAILED one that has no files."""
         if entry.state is AdapterState.VETTING:
             entry.fail(str(error))
-        self._retire(entry)
         refused = Registration(
             entry.name, entry.src, fingerprint=entry.fingerprint, from_store=entry.from_store
         )
-        message, old = refused.fail(str(error)).message, self.entries.get(entry.name)
-        if old and not old.failure:
-            old.refused_fingerprint = entry.fingerprint
+        if _may_pass(error):
+            refused.pin, refused.preload, refused.roots = entry.pin, entry.preload, entry.roots
+        self._retire(entry)
+        message = refused.fail(str(error), _may_pass(error)).message
+        if (old := self.entries.get(entry.name)) and not old.failure:
+            # Only vetting gives a verdict. Weights that the engine failed to load are tried again.
+            if entry.retry_at == math.inf:
+                old.refused_fingerprint = entry.fingerprint
             old.warning = f"its last replacement was refused: {refused.reason}"
             message += "; its old weights go on serving"
         log.error("%s", message)
@@ -301,17 +330,19 @@ class Registry:
                 if not old.from_store and await _has_changed(old):
                     raise BadAdapterError("its private copy is gone, and its src has changed since")
                 await self._preparer.prepare(new, open_source(new.src))
+            except (UnavailableError, S3Error) as error:
+                raise RequestError(f"adapter {show(name)} was not fetched: {error}", 503) from None
             except BadAdapterError as error:
                 self.drop(old)
                 new = self._refuse(new, error)
-            except S3Error as error:
-                raise RequestError(f"adapter {show(name)} was not fetched: {error}", 503) from None
             self._replace(new)
 
     async def _preload(self, entry: Registration) -> None:
         """Load now, unless that means waiting for running requests; the first use loads it then."""
-        if not entry.preload or entry.state is not AdapterState.UNLOADED:
-            return
+        if entry.preload and entry.state is AdapterState.UNLOADED:
+            await self._try_loading(entry)
+
+    async def _try_loading(self, entry: Registration) -> None:
         may_evict = entry.pin or not self._starting
         if loading := self.residency.start_loading(entry, may_evict):
             await asyncio.shield(loading)
@@ -322,6 +353,11 @@ class Registry:
 
     def _replace(self, entry: Registration) -> None:
         if old := self.entries.get(entry.name):
+            if entry.state is AdapterState.UNLOADED and not entry.has_loaded:
+                entry.fallback, old.fallback = old.fallback, None
+                if old.has_loaded and not old.failure:
+                    entry.fallback = old
+                    old.holds += 1
             self._retire(old)
         self.entries[entry.name] = entry
         if not entry.from_store:
@@ -329,7 +365,25 @@ class Registry:
         if not entry.failure:
             log.info("adapter %s registered", label(entry.name))
 
+    def _settle_fallback(self, entry: Registration) -> None:
+        old = entry.fallback
+        if old is None or isinstance(entry.failure, EngineDeadError):
+            return
+        entry.fallback = None
+        if entry.failure and self.entries.get(entry.name) is entry:
+            old.retired, old.pin = False, entry.pin
+            old.refused_fingerprint = entry.fingerprint
+            old.warning = f"its last replacement was refused: {entry.reason}"
+            message = f"{entry.failure.message}; its old weights serve again, so try again"
+            entry.failure = RequestError(message, 503, "adapter")
+            self._replace(old)
+            self.on_refused()
+        self.release(old)
+
     def _retire(self, entry: Registration) -> None:
+        if fallback := entry.fallback:
+            entry.fallback = None
+            self.release(fallback)
         entry.retired, entry.pin = True, False
         entry.holds += 1
         self.release(entry)
@@ -342,6 +396,10 @@ class Registry:
                 self._copies.record([entry.as_record() for entry in kept])
             except OSError as error:
                 log.error("adapters will not survive a restart of the worker: %s", error)
+
+
+def _may_pass(error: Exception) -> bool:
+    return isinstance(error, UnavailableError | S3Error)
 
 
 async def _has_changed(entry: Registration) -> bool:

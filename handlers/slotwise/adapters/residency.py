@@ -23,12 +23,15 @@ from slotwise.common.logs import label, log
 from slotwise.common.tasks import background
 from slotwise.protocol.engine import Engine
 
+RELOAD_SECONDS = 10.0
+
 
 class Residency:
     def __init__(self, engine: Engine, capacity: int, delete: Callable[[Path], None]) -> None:
         self._engine, self.capacity, self._delete = engine, capacity, delete
         self.resident: dict[Registration, None] = {}  # least recently used first
         self.on_change: Callable[[], None] = lambda: None
+        self.on_load_ended: Callable[[Registration], None] = lambda entry: None
         self._discarded: set[Registration] = set()
         self._engine_calls = asyncio.Lock()
         self._call_began: float | None = None
@@ -96,12 +99,15 @@ class Residency:
         except Exception as error:
             del self.resident[entry]
             entry.fail(f"the engine cannot load it: {error}")
+            entry.retry_at = time.monotonic() + RELOAD_SECONDS  # it may have been short of memory
             if isinstance(error, EngineDeadError):
                 entry.failure = error
             log.error("adapter %s was not loaded: %s", label(entry.name), describe(error))
         else:
             entry.move_to(AdapterState.LOADED)
+            entry.has_loaded = True
             log.info("adapter %s loaded", label(entry.name))
+        self.on_load_ended(entry)
         self._changed()
 
     def _start_unloading(self, entry: Registration) -> None:

@@ -14,14 +14,23 @@ import os
 import shutil
 import tarfile
 import zlib
+from abc import ABC, abstractmethod
 from collections import abc
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
+from typing import Any
 
 from slotwise.adapters import layout
-from slotwise.adapters.files import CONFIG, TEMPLATE_FILES, WEIGHTS, BadAdapterError
+from slotwise.adapters.files import (
+    CONFIG,
+    TEMPLATE_FILES,
+    TOKEN_FILES,
+    WEIGHTS,
+    BadAdapterError,
+    UnavailableError,
+    weights_file,
+)
 from slotwise.common import s3
 from slotwise.common.errors import describe
 from slotwise.common.s3 import S3Object
@@ -40,10 +49,16 @@ class Rules:
     with_helpers: bool = True  # the files that its model.py may read
 
 
-class Source(Protocol):
+class Source(ABC):
+    @abstractmethod
     def version(self) -> str | None:
         """Return text that changes whenever the files do, or None if there are none."""
 
+    def write_times(self) -> tuple[float, float] | None:
+        """Return when its config and its weights were written, if they can change one by one."""
+        return None
+
+    @abstractmethod
     def copy_to(self, target: Path, rules: Rules) -> None: ...
 
 
@@ -54,7 +69,8 @@ def _wanted(sizes: Mapping[str, int], rules: Rules) -> list[str]:
     weights = next((name for name in WEIGHTS if name in sizes), None)
     if weights is None:
         raise BadAdapterError(f"it has no {' or '.join(WEIGHTS)}")
-    names = [CONFIG, weights, *(name for name in (*TEMPLATE_FILES, "model.py") if name in sizes)]
+    optional = (*TEMPLATE_FILES, *TOKEN_FILES, "model.py")
+    names = [CONFIG, weights, *(name for name in optional if name in sizes)]
     if "modules.json" in sizes:  # an engine that pools refuses an adapter that has one
         names.append("modules.json")
     if "model.py" in sizes and rules.with_helpers:
@@ -114,7 +130,7 @@ def _unpack(archive: Path, target: Path, rules: Rules) -> None:
         plain.unlink(missing_ok=True)
 
 
-class Folder:
+class Folder(Source):
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -137,16 +153,25 @@ class Folder:
         except (BadAdapterError, OSError) as error:
             return str(error) if os.path.isdir(self._path) else None
 
+    def write_times(self) -> tuple[float, float] | None:
+        try:
+            return (self._path / CONFIG).stat().st_ctime, weights_file(self._path).stat().st_ctime
+        except (BadAdapterError, OSError):
+            return None
+
     def copy_to(self, target: Path, rules: Rules) -> None:
         """Copy, not link: a link would follow a file that is overwritten in place."""
         if not self._path.is_dir():
             raise BadAdapterError("its src is not a folder on this machine")
+        before = self.version()
         for name in self.chosen_files(rules):
             _check_link(self._path / name, rules)
             shutil.copyfile(self._path / name, target / name)
+        if self.version() != before:
+            raise UnavailableError("its files changed while they were being copied")
 
 
-class Archive:
+class Archive(Source):
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -158,7 +183,7 @@ class Archive:
         _unpack(self._path, target, rules)
 
 
-class S3Folder:
+class S3Folder(Source):
     def __init__(self, url: str) -> None:
         self._bucket, self._prefix = s3.split(url.rstrip("/") + "/")
 
@@ -177,8 +202,14 @@ class S3Folder:
         return {name: item for name, item in self._tree.items() if name and "/" not in name}
 
     def version(self) -> str | None:
-        listing = sorted(self._objects.values()) or sorted(layout.adapter_folders(self._tree))
+        listing: list[Any] = sorted(self._objects.values())
+        listing = listing or sorted(layout.adapter_folders(self._tree))
         return hashlib.sha256(repr(listing).encode()).hexdigest() if listing else None
+
+    def write_times(self) -> tuple[float, float] | None:
+        weights = next((self._objects[name] for name in WEIGHTS if name in self._objects), None)
+        config = self._objects.get(CONFIG)
+        return (config.modified, weights.modified) if config and weights else None
 
     def copy_to(self, target: Path, rules: Rules) -> None:
         layout.refuse_nested(self._objects, self._tree)
@@ -186,7 +217,7 @@ class S3Folder:
             s3.download(self._bucket, self._objects[name], target / name)
 
 
-class S3Archive:
+class S3Archive(Source):
     def __init__(self, url: str) -> None:
         self._bucket, self._key = s3.split(url)
 
@@ -210,7 +241,7 @@ class S3Archive:
             archive.unlink(missing_ok=True)
 
 
-class HubRepository:
+class HubRepository(Source):
     def __init__(self, url: str) -> None:
         self._id, _, revision = url.removeprefix("hf://").partition("@")
         self._revision = revision or None
@@ -222,7 +253,10 @@ class HubRepository:
         try:
             yield huggingface_hub
         except Exception as error:  # its errors come from whichever HTTP library it uses
-            raise BadAdapterError(f"the hub did not give it: {describe(error)}") from None
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            is_final = status in (400, 401, 403, 404) or isinstance(error, ValueError)
+            kind = BadAdapterError if is_final else UnavailableError
+            raise kind(f"the hub did not give it: {describe(error)}") from None
 
     @functools.cached_property
     def _info(self) -> Any:

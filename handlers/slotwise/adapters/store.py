@@ -7,20 +7,23 @@ Invariants:
 
 - A name has at most one fetch, which every request for it shares and none can cancel.
 - A request for a cached adapter never waits for the store, even while it is being replaced.
+- A folder's files are written one by one, so it is taken only once it has stood still.
 - An adapter that the operator registered under the same name wins, and is never touched here.
 """
 
 import asyncio
+import os
 import re
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from slotwise.adapters.files import UnavailableError
 from slotwise.adapters.preparation import DOWNLOADS
 from slotwise.adapters.registration import Registration
 from slotwise.adapters.registry import Registry
 from slotwise.adapters.sources import ARCHIVE, Source, is_remote, open_source
-from slotwise.common.errors import RequestError, describe
+from slotwise.common.errors import RequestError, describe, show
 from slotwise.common.logs import label, log
 from slotwise.common.s3 import S3Error
 from slotwise.common.tasks import background
@@ -29,6 +32,7 @@ from slotwise.settings.model import Settings
 _NAME = re.compile(r"\w[\w.@+=-]{0,127}")  # no slash and no leading dot, so it stays in the store
 _MISS_SECONDS = 10.0
 _MOST_MISSES = 4096
+_SETTLE_SECONDS = 1.0
 _LOOKUPS = 8  # at once
 
 
@@ -42,6 +46,7 @@ class AdapterStore:
             self._location = str(self._roots[0])
         self._cached: dict[str, None] = {}  # least recently used first
         self._misses: dict[str, float] = {}  # when each is forgotten, soonest first
+        self._device: int | None = None  # of a local store, when it last had files
         self._fetches: dict[str, asyncio.Task[None]] = {}
         self._lookups = ThreadPoolExecutor(_LOOKUPS, "slotwise-lookup")
         self._downloading = asyncio.Semaphore(DOWNLOADS)
@@ -73,8 +78,40 @@ class AdapterStore:
         for src in (f"{self._location}/{name}", f"{self._location}/{name}{ARCHIVE}"):
             source = open_source(src)
             if version := source.version():
+                self._check_mount()
                 return src, source, version
+        self._check_mount()
         return None
+
+    def _check_mount(self) -> None:
+        """A lost mount leaves no folder, or an empty one on another device."""
+        if not self._roots:
+            return
+        try:
+            device = os.stat(self._location).st_dev
+            with os.scandir(self._location) as entries:
+                if any(entries):
+                    self._device = device
+        except OSError as error:
+            raise UnavailableError(f"the store cannot be read: {error.strerror}") from None
+        if self._device not in (None, device):
+            raise UnavailableError("the store's folder is no longer mounted")
+
+    async def _look_up_settled(self, name: str) -> tuple[str, Source, str] | None:
+        found = await self._look_up(name)
+        if found is None or not (times := await asyncio.to_thread(found[1].write_times)):
+            return found
+        refresh, (config, weights) = self._settings.adapter_store_refresh, times
+        # An upload's small config arrives first, and its weights may take a while.
+        is_being_written = config - weights > refresh > time.time() - config >= 0
+        pause = min(_SETTLE_SECONDS, refresh)
+        if not is_being_written and (age := time.time() - max(times)) < pause:
+            await asyncio.sleep(min(pause - age, pause))
+            again = await self._look_up(name)
+            is_being_written = again is None or again[2] != found[2]
+        if is_being_written:
+            raise UnavailableError("its files are still being written")
+        return found
 
     async def _look_up(self, name: str) -> tuple[str, Source, str] | None:
         return await asyncio.get_running_loop().run_in_executor(self._lookups, self._find, name)
@@ -84,13 +121,17 @@ class AdapterStore:
 
     async def _fetch(self, name: str) -> None:
         try:
-            found = await self._look_up(name)
+            found = await self._look_up_settled(name)
             if found is None:
                 return self._remember_miss(name)
             async with self._downloading:  # so that only so many are not counted yet
                 self._make_room()
                 await self._registry.put(self._new_entry(name, found[0]), found[1], replacing=None)
                 self._cached[name] = None
+        except UnavailableError as error:
+            log.error("adapter %s was not fetched: %s", label(name), error)
+            message = f"adapter {show(name)} is unavailable: {error}"
+            raise RequestError(message, 503, "adapter") from None
         except S3Error as error:
             log.error("adapter %s was not fetched: %s", label(name), error)
             raise RequestError("the adapter store cannot be read; the log says why", 503) from None
@@ -147,5 +188,10 @@ class AdapterStore:
         found = await self._look_up(old.name)
         if found is None:
             self._registry.drop(old)
-        elif found[2] not in (old.fingerprint, old.refused_fingerprint):
-            await self._registry.put(self._new_entry(old.name, found[0]), found[1], replacing=old)
+            return
+        src, source, version = found
+        last_seen, old.seen_fingerprint = old.seen_fingerprint, version
+        if version in (old.fingerprint, old.refused_fingerprint):
+            return
+        if version == last_seen or not await asyncio.to_thread(source.write_times):
+            await self._registry.put(self._new_entry(old.name, src), source, replacing=old)

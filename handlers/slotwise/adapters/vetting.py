@@ -13,13 +13,12 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from slotwise.adapters import overflow
-from slotwise.adapters.checkpoint import is_embedding, is_head, local_folder, model_config
+from slotwise.adapters.checkpoint import is_embedding, is_head, model_config
 from slotwise.adapters.config_keys import checked_keys
 from slotwise.adapters.files import (
     LORA_KEY,
     OPAQUE,
     BadAdapterError,
-    read_chat_template,
     read_config,
     read_tensors,
 )
@@ -253,21 +252,6 @@ def other_base_warning(folder: Path, settings: Settings) -> str | None:
     return (
         f"it was trained on {show(_model_name(trained_on))}, but the base model here is "
         f"{show(_model_name(served[0]))}; unless those are the same weights, its answers are wrong"
-    )
-
-
-def unused_template_warning(folder: Path, settings: Settings) -> str | None:
-    """Say so if the adapter was saved with another chat template than its chats will get."""
-    own = read_chat_template(folder)
-    if own is None or settings.use_adapter_chat_template:
-        return None
-    base_folder = local_folder(settings.model, settings.revision)
-    served = settings.read_chat_template() or (base_folder and read_chat_template(base_folder))
-    if served and served.strip() == own.strip():
-        return None
-    return (
-        "it has its own chat template, but its chats use the base model's; "
-        "set option.use_adapter_chat_template=true to use the adapter's"
     )
 
 

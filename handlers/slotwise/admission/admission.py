@@ -128,10 +128,18 @@ class Admission:
                     hints=prompt.chat.hints if prompt.chat else {},
                     media=prompt.chat.media if prompt.chat else None,
                 )
-                rules, parser = _text_rules(job, prompt), self._parser(given, prompt)
+                rules, parser = self._text_rules(job, prompt), self._parser(given, prompt)
                 admitted.append(Admitted(sequence, index, prompt.text, rules, parser, most_tokens))
         _check_prompt_logprobs(job, admitted)
         return admitted
+
+    def _text_rules(self, job: GenerateJob, prompt: PreparedPrompt) -> TextRules:
+        rules, config = job.rules, self._info.generation_config
+        if "stop_strings" in config and job.defaults.use_generation_config:
+            rules = dataclasses.replace(rules, stop=[*rules.stop, *config["stop_strings"]])
+        if prompt.chat and prompt.chat.keep_special_tokens:
+            rules = dataclasses.replace(rules, skip_special=False)
+        return rules
 
     def _parser(self, given: Prompt, prompt: PreparedPrompt) -> ParserDriver | None:
         if not (isinstance(given, Conversation) and prompt.chat and prompt.chat.new_parser):
@@ -240,12 +248,6 @@ def _with_own_seed(sampling: Sampling, choice: int) -> Sampling:
     if sampling.seed is None:
         return sampling
     return dataclasses.replace(sampling, seed=(sampling.seed + choice) % 2**63)
-
-
-def _text_rules(job: GenerateJob, prompt: PreparedPrompt) -> TextRules:
-    if prompt.chat and prompt.chat.keep_special_tokens:
-        return dataclasses.replace(job.rules, skip_special=False)
-    return job.rules
 
 
 def _most_tokens(job: GenerateJob) -> int:

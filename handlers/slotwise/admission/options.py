@@ -1,5 +1,6 @@
 """Checks a job's sampling options, and refuses what the engine would ignore."""
 
+import math
 from typing import Any
 
 from slotwise.common import limits
@@ -69,6 +70,8 @@ SAMPLING_DEFAULTS = (
     "typical_p",
     "repetition_penalty",
     "no_repeat_ngram_size",
+    "presence_penalty",
+    "frequency_penalty",
 )
 # Abilities that an engine lists among its options, but that are not sampling options.
 FEATURES = frozenset({"prompt_embeds", "prompt_logprobs", "structured_outputs", "logits_processor"})
@@ -176,6 +179,10 @@ class OptionChecker:
         for name in SAMPLING_DEFAULTS:
             if name in config and name in self._info.options:
                 options.setdefault(name, config[name])
+        if "min_tokens" in config:
+            options.setdefault("min_tokens", min(config["min_tokens"], job.max_tokens or math.inf))
+        if "logit_bias" in config:
+            options["logit_bias"] = config["logit_bias"] | options.get("logit_bias", {})
         return options
 
     def _temperature(self, job: GenerateJob, given: Any, config: Json) -> float:

@@ -68,7 +68,7 @@ class TemplatePrinter:
 
     def source(self, chat: Conversation) -> str:
         """Return the template that applies to a chat, or an empty string if there is none."""
-        if chat.template:
+        if chat.template and chat.template.source:
             return chat.template.source
         own = getattr(self._tokenizer, "chat_template", None)
         if isinstance(own, dict):  # transformers' named templates
@@ -77,8 +77,8 @@ class TemplatePrinter:
                 return str(own[self._given])
             own = own.get(usual)
         # A processor's template often lacks tools, so vLLM prefers the tokenizer's for them.
-        usual = (own or self._found) if chat.tools and not chat.media else (self._found or own)
-        return self._given or usual or ""
+        found = (own or self._found) if chat.tools and not chat.media else (self._found or own)
+        return self._given or found or ""
 
     def _apply(self, source: str, is_trusted: bool, messages: list[Json], **more: Any) -> str:
         if not is_trusted:

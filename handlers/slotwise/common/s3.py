@@ -19,6 +19,7 @@ class S3Object(NamedTuple):
     key: str
     size: int
     etag: str
+    modified: float
 
 
 def split(url: str) -> tuple[str, str]:
@@ -55,7 +56,10 @@ def list_objects(bucket: str, prefix: str, *, nested: bool, most: int) -> list[S
     with _calling() as client:
         pages = client.get_paginator("list_objects_v2").paginate(**arguments)
         items = [item for page in pages for item in page.get("Contents", ())]
-    return [S3Object(item["Key"], item["Size"], item["ETag"]) for item in items]
+    return [
+        S3Object(item["Key"], item["Size"], item["ETag"], item["LastModified"].timestamp())
+        for item in items
+    ]
 
 
 def download(bucket: str, item: S3Object, target: Path) -> None:

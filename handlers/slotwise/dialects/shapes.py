@@ -1,7 +1,7 @@
 """Reads the nested objects of a request with pydantic, and refuses a key that nothing reads."""
 
 from collections import abc
-from typing import Any, ClassVar, Generic, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Generic, TypeVar, get_args, get_origin
 
 from pydantic import (
     BaseModel,
@@ -69,13 +69,14 @@ class ByType:
     def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
         # Tags are in angle brackets, so that they can be left out of an error's location.
         choices: dict[abc.Hashable, CoreSchema] = {}
-        names, forms = [], []
+        names: list[str] = []
+        forms: list[str] = []
         for member in get_args(union) or (union,):
             schema = handler.generate_schema(member)
             if member is str:
                 choices["<string>"] = schema
                 forms.append("a string")
-            elif get_origin(member) is list:
+            elif get_origin(member) in (list, Annotated):  # a list may have a longest length
                 choices["<list>"] = schema
                 forms.append("a list")
             else:

@@ -12,7 +12,8 @@ from slotwise.common.errors import NotFiniteError, RequestError
 from slotwise.common.logs import log
 from slotwise.common.tensors import Tensor
 from slotwise.common.types import Json
-from slotwise.protocol.engine import RankedLogprobs, Sink, Step
+from slotwise.protocol.engine import Sink, Step
+from slotwise.protocol.events import RankedLogprobs
 from slotwise.settings import parallel
 from slotwise.settings.model import Settings
 
@@ -65,6 +66,12 @@ def read_generation_config(settings: Settings) -> Json:
         settings.model, revision=settings.revision, trust_remote_code=settings.trust_remote_code
     )
     return dict(GenerationConfig.from_model_config(config).to_diff_dict())
+
+
+def is_generation_key(name: str) -> bool:
+    from transformers import GenerationConfig
+
+    return hasattr(GenerationConfig(), name)
 
 
 def parallel_degree(settings: Settings) -> int:

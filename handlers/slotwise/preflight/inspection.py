@@ -9,7 +9,6 @@ from slotwise.adapters.sources import Folder, Rules
 from slotwise.adapters.vetting import (
     other_base_warning,
     unused_code_warning,
-    unused_template_warning,
     vet,
 )
 from slotwise.common.errors import LoadError
@@ -40,8 +39,6 @@ def _check_adapters(resolution: Resolution) -> None:
             small = weights_file(folder).stat().st_size < 32 << 20
             vet(folder, settings, base, read_values=small)
             if warning := other_base_warning(folder, settings):
-                findings.warn(source, warning)
-            if warning := unused_template_warning(folder, settings):
                 findings.warn(source, warning)
             if settings.adapter_code == "none" and (folder / "model.py").exists():
                 findings.warn(source, unused_code_warning(settings))

@@ -134,7 +134,7 @@ class Message:
 class OwnTemplate:
     """The chat template that an adapter was trained with."""
 
-    source: str
+    source: str  # empty if only its special tokens differ from the base model's
     is_trusted: bool  # the operator put it there. Any other is run in a process of its own
     special_tokens: tuple[tuple[str, str], ...] = ()  # such as ("eos_token", "<|im_end|>")
 

@@ -84,6 +84,8 @@ DEAD = {
         BUILD_TIME,
     ),
     **_each(NEURON, "Neuron is not supported"),
+    "stream_tool_calls": "a call's arguments always stream; remove it",
+    "use_adapter_chat_template": "an adapter's own template always applies; remove it",
     "adapters": "adapters load from the model directory's adapters/ folder; remove it",
     "enable_streaming": 'set option.async_mode=true and send "stream": true in each request',
     "entry_point": "use option.entryPoint, which as a variable is OPTION_ENTRYPOINT",

@@ -115,9 +115,6 @@ class Options(BaseModel):
     max_loras: _Count = _about(4, "Adapters in one batch.")
     max_cpu_loras: _Count | None = _about(None, "Adapters in memory. Unset, `max_loras`.")
     max_lora_rank: _Count = _about(16, "The highest rank that an adapter may have.")
-    use_adapter_chat_template: bool = _about(
-        False, "Render an adapter's chats with the template in its own folder, if it has one."
-    )
     adapter_roots: str | None = _about(
         None,
         "Native host: more places, comma-separated, that an adapter's `src` may be in. "
@@ -155,6 +152,9 @@ class Options(BaseModel):
     chat_template_content_format: Annotated[Literal["auto", "string", "openai"], _Lower] = _about(
         "auto", "Whether the template gets a message's content as text or as parts."
     )
+    generation_config: str = _about(
+        "auto", "`vllm` leaves the model's generation_config.json out of the defaults."
+    )
     tool_call_parser: str | None = _about(None, "A name from vLLM's tool parser registry.")
     enable_auto_tool_choice: bool = _about(
         True, 'Allow `tool_choice: "auto"`. It needs `tool_call_parser` or a response template.'
@@ -163,9 +163,6 @@ class Options(BaseModel):
     enable_reasoning: bool = _about(True, "`false` leaves reasoning in the reply's text.")
     response_template: str | None = _about(
         None, "A response template of transformers, as JSON or a file. Unset, the tokenizer's."
-    )
-    stream_tool_calls: bool = _about(
-        False, "Chat completions: stream a call's arguments. `false` sends it in the last chunk."
     )
     lmcache_config_file: str | None = _about(
         None, "vLLM: LMCache's configuration, relative to the model directory."

@@ -155,7 +155,7 @@ def _misplaced(where: str, block: Shape, role: str) -> RequestError:
 
 
 def _assistant_messages(blocks: list[tuple[str, _Block]]) -> list[Message]:
-    """A template prints reasoning, then text, then calls, so any other order needs more messages."""
+    """A template prints reasoning, then text, then calls, so another order needs more messages."""
     messages = [Message(Role.ASSISTANT, [])]
     for where, block in blocks:
         last = messages[-1]

@@ -181,6 +181,10 @@ def read_template_variables(fields: Fields) -> Json:
             f"chat_template_kwargs.{reserved[0]} is not the caller's to set",
             param="chat_template_kwargs",
         )
+    for name in ("add_generation_prompt", "continue_final_message", "documents"):
+        if name in variables:
+            message = f"chat_template_kwargs.{name} is refused; send {name} beside messages"
+            raise RequestError(message, param="chat_template_kwargs")
     return variables
 
 

@@ -1,8 +1,9 @@
 """Reads the `input` of a Responses request as messages."""
 
 import json
+from collections import abc
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 
@@ -43,7 +44,7 @@ def _content(where: str, content: _Content) -> str | list[Part]:
 
 
 class _Item(Shape):
-    inert = (
+    inert: ClassVar[abc.Collection[str]] = (
         *("id", "status", "phase", "caller", "created_by", "parsed_arguments"),
         "encrypted_content",  # only OpenAI can read it
         "internal_chat_message_metadata_passthrough",  # Codex's own ids

@@ -117,7 +117,7 @@ def vet_adapter(settings: Settings, pooling: PoolingInfo, adapter: Adapter) -> N
         )
     if isinstance(pooling.template, Template) and not settings.chat_template:
         own = read_chat_template(adapter.path)
-        if own is not None and own.strip() != pooling.template.source.strip():
+        if own is not None and str(own).strip() != pooling.template.source.strip():
             raise BadAdapterError(
                 "its chat template is not the model's, and this option.task has one for all "
                 "adapters; set option.chat_template to the one to use"

@@ -48,6 +48,7 @@ def _values(settings: Settings) -> dict[str, Any]:
         "pipeline_parallel_size": settings.pipeline_parallel_degree,
         "max_num_seqs": settings.batch_size,
         "served_model_name": json.dumps(settings.served_names),
+        "generation_config": settings.generation_config,
         "interleave_mm_strings": True,  # or a message's pictures move to its start
         "reasoning_parser": settings.reasoning_parser if settings.enable_reasoning else None,
     }

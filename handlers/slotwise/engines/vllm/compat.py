@@ -111,6 +111,7 @@ def limits(config: Any, end_tokens: int) -> EngineLimits:
         bad_words=words,
         bad_word_tokens=tokens or envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS,
         held_back_stop_tokens=logit_bias.MAX_NUM_STOP_TOKEN_IDS,
+        embeds_repetition_penalty="vLLM has no prompt tokens to count, and would count token 0",
         head_adapter_prompt_logprobs=head,
     )
 

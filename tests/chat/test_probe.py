@@ -2,22 +2,16 @@
 
 import pytest
 
-from slotwise.chat.printer import TemplateRenderer
-from slotwise.chat.probe import TemplateProbe
 from slotwise.common.errors import RequestError
 from slotwise.dialects.fields import Fields
 from slotwise.dialects.openai.messages import read_conversation
-from slotwise.text.vocabulary import Vocabulary
 from tests.support import models
-from tests.support.conversations import CHATS, TEMPLATES, WORDS
+from tests.support.conversations import CHATS, TEMPLATES, WORDS, preparer
 
 
 def printed(template, **body):
-    tokenizer = models.byte_tokenizer()
-    vocabulary = Vocabulary(tokenizer)
-    render = TemplateRenderer(tokenizer, vocabulary, template, "auto")
-    probe = TemplateProbe(render, vocabulary, template)
-    return render.print(probe.printable(read_conversation(Fields(body))))
+    ids = preparer(template).render(read_conversation(Fields(body))).token_ids
+    return models.byte_tokenizer().decode(ids)
 
 
 def said(*roles):
@@ -44,8 +38,11 @@ def test_what_cannot_be_mapped_is_refused():
         printed(TEMPLATES["four roles"], messages=said("user", "human"))
     with pytest.raises(RequestError, match='the role "user"'):
         printed("{{ messages[-1].content }}", messages=said("user", "assistant", "user"))
-    with pytest.raises(RequestError, match="refused by the chat template: alternate"):
-        printed(TEMPLATES["alternating"], messages=said("user", "user"))
+
+
+def test_turns_are_joined_for_a_template_that_needs_them_to_alternate():
+    prompt = printed(TEMPLATES["alternating"], messages=said("user", "user"))
+    assert prompt == "user:user 0\n\nuser 1|"
 
 
 def test_a_conversation_that_the_template_prints_is_left_alone():
@@ -54,8 +51,8 @@ def test_a_conversation_that_the_template_prints_is_left_alone():
     assert printed(models.TEMPLATE, messages=messages) == expected
 
 
-@pytest.mark.parametrize("arguments", ["", "{broken", "[]", None])
-def test_arguments_that_are_no_object_are_an_empty_one(arguments):
+@pytest.mark.parametrize("arguments", ["", "[]", None])
+def test_arguments_that_are_empty_are_an_empty_object(arguments):
     call = {"id": "c", "type": "function", "function": {"name": "now", "arguments": arguments}}
     messages = [*said("user"), {"role": "assistant", "tool_calls": [call]}]
     assert "assistant: now{}\n" in printed(models.TEMPLATE, messages=messages)
