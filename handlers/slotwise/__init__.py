@@ -6,10 +6,22 @@ The names below are the whole public Python interface, for use in a model.py.
 import os
 import sys
 
-from slotwise.common.context import RequestContext, current_request
-from slotwise.usercode.marks import logits_processor, on_reply, on_request
+from slotwise.common.context import Caller, RequestContext, Usage, current_request
+from slotwise.common.errors import Refuse
+from slotwise.usercode.marks import logits_processor, on_caller, on_finish, on_reply, on_request
 
-__all__ = ["RequestContext", "current_request", "logits_processor", "on_reply", "on_request"]
+__all__ = [
+    "Caller",
+    "Refuse",
+    "RequestContext",
+    "Usage",
+    "current_request",
+    "logits_processor",
+    "on_caller",
+    "on_finish",
+    "on_reply",
+    "on_request",
+]
 __version__ = "0.1.0"
 
 # `slotwise package` puts here what an LMI image lacks. Last on the path, it shadows nothing.

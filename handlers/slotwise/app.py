@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import dataclasses
 import gc
 import os
 import sys
@@ -16,6 +17,7 @@ from slotwise.common.processes import Reaper
 from slotwise.dialects.registry import DialectRegistry
 from slotwise.engines.base import is_generation_key
 from slotwise.engines.download import fetch_model
+from slotwise.protocol.engine import EngineInfo
 from slotwise.service.service import Service
 from slotwise.settings.findings import masked
 from slotwise.settings.model import OUTPUT_FORMATS, Settings
@@ -49,6 +51,14 @@ def prepare_process(settings: Settings) -> None:
         sys.path.append(str(settings.model_dir))
 
 
+def _as_served(info: EngineInfo, settings: Settings) -> EngineInfo:
+    options = info.options
+    if settings.fair_scheduling:  # the scheduler then orders sequences, whatever the engine can do
+        options = {**options, "priority": None}
+    defaults = checked_defaults(info, settings, is_generation_key)
+    return dataclasses.replace(info, options=options, generation_config=defaults)
+
+
 async def start(settings: Settings, files: Copies, is_restarted: bool = False) -> Service:
     """Load the model, on the event loop that will serve it.
 
@@ -70,12 +80,12 @@ async def start(settings: Settings, files: Copies, is_restarted: bool = False) -
     if is_restarted and settings.stall_timeout:
         frozen_after = max(settings.stall_timeout, _SHORTEST_FREEZE_SECONDS)
     reaper = Reaper(frozen_after) if frozen_after or settings.engine != "torch" else None
-    await asyncio.to_thread(fetch_model, settings)
+    settings = await asyncio.to_thread(fetch_model, settings)
     engine = await engines.load(settings)
     try:
-        engine.info.generation_config = checked_defaults(engine.info, settings, is_generation_key)
+        engine.info = _as_served(engine.info, settings)
         dialects = DialectRegistry(settings, engine.info)
-        loader = CodeLoader(settings, engine.info, dialects, lambda: list(adapters.entries))
+        loader = CodeLoader(settings, engine, dialects, lambda: list(adapters.entries))
         adapters: Registry = Registry(settings, engine, files, loader)
         code = loader.build(functions)
         await loader.announce_load(functions)

@@ -245,7 +245,7 @@ async def test_an_error_names_a_field_as_its_caller_spelt_it(local, body, param,
 
 async def test_truncating_tokenises_only_what_could_be_kept(local, monkeypatch):
     async with local() as service:
-        vocabulary, sizes = service.service._admission.vocabulary, []
+        vocabulary, sizes = service.service.admission.vocabulary, []
         encode = vocabulary.encode
         monkeypatch.setattr(
             vocabulary, "encode", lambda t, **k: sizes.append(len(t)) or encode(t, **k)

@@ -94,14 +94,15 @@ async def prompt_of(service, api, body):
 
 
 @pytest.mark.parametrize("template", [name for name in TEMPLATES if "last question" not in name])
-async def test_every_word_reaches_the_prompt_once_and_in_order(serve, tmp_path, template):
+async def test_every_word_reaches_the_prompt_once_and_in_order(local, tiny, tmp_path, template):
     async def check(case):
         body, words = conversation(*case)
         assert re.findall(r"w\d+w", await prompt_of(service, case[0], body)) == words
 
     (tmp_path / "chat.jinja").write_text(TEMPLATES[template])
-    async with serve(chat_template=tmp_path / "chat.jinja") as service:
-        service.engine.info.context_length = 4096
+    engine = ScriptedEngine(tiny.base, models.byte_tokenizer())
+    engine.amend(context_length=4096)
+    async with local("async", engine, chat_template=tmp_path / "chat.jinja") as service:
         await for_all(st.tuples(st.sampled_from(list(ROUTES)), STEPS), check, examples=60)
 
 

@@ -24,7 +24,8 @@ async def test_calls_stream_after_reasoning(tiny, tmp_path, tool_parser):
         said = "\n".join(written(call, separators=(",", ":")) for call in calls)
     add_parser, tokenizer = vllm_parsers(tmp_path, tiny.base, **options)
     engine = ScriptedEngine(tiny.base, tokenizer)
-    engine.info.add_parser, engine.info.defers_constraints = add_parser, True
+    engine.add_parser = add_parser
+    engine.amend(defers_constraints=True)
     async with serving(tmp_path, engine) as local:
         for api, route in ROUTES.items():
             script = {"say": f"<think>Two.</think>{said}", "steps": [3, 1, 7]}

@@ -39,7 +39,7 @@ async def test_a_quiet_tenant_goes_ahead_of_a_flood(local, tiny, flood):
 
 async def test_a_tenant_alone_queues_a_whole_batch_where_others_can_pass_it(local, tiny):
     engine = ScriptedEngine(tiny.base)
-    engine.info.orders_its_queue = True
+    engine.amend(orders_its_queue=True)
     hanging = lmi("long", custom_data={"hang_at": 1})
     async with local(engine=engine, max_num_seqs=8, **BY_HEADER) as service:
         for _ in range(30):

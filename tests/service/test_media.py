@@ -22,13 +22,14 @@ def seeing(local, tiny):
 
     def open_(**options):
         engine = ScriptedEngine(tiny.base)
-        engine.seen, engine.info.media = [], {"image": 4, "audio": 1}
+        engine.seen = []
+        engine.amend(media={"image": 4, "audio": 1})
 
         def render(conversation, constraint):
             engine.seen += conversation.media
             return RenderedChat([*"".join(m.text for m in conversation.messages).encode()])
 
-        engine.info.render_chat = render
+        engine.render_chat = render
         return local(engine=engine, **options)
 
     return open_

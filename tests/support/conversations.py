@@ -1,5 +1,7 @@
 """Chat templates that each drop something, and conversations that have all of it."""
 
+import types
+
 from slotwise.chat.preparer import ChatPreparer
 from slotwise.protocol.engine import EngineInfo
 from slotwise.settings.model import Settings
@@ -64,4 +66,5 @@ CHATS = {
 def preparer(template):
     tokenizer = models.byte_tokenizer()
     info = EngineInfo("none", tokenizer, 4096, len(tokenizer), 8, frozenset(), {})
-    return ChatPreparer(info, Settings(chat_template=template), Vocabulary(tokenizer))
+    engine = types.SimpleNamespace(info=info, render_chat=None, add_parser=None)
+    return ChatPreparer(engine, Settings(chat_template=template), Vocabulary(tokenizer))

@@ -9,6 +9,7 @@ As a module it is a DJL entry point, and `python -m` runs it on the native host.
 
 import asyncio
 import collections
+import dataclasses
 import itertools
 import json
 import sys
@@ -19,7 +20,7 @@ import tokenizers
 import slotwise.engines
 from slotwise.common.checks import from_annotation
 from slotwise.common.errors import EngineDeadError, RequestError
-from slotwise.protocol.engine import EngineInfo, Step
+from slotwise.protocol.engine import Engine, EngineInfo, Step
 
 EOS = 257
 
@@ -45,7 +46,7 @@ class QuickTokenizer:
         return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
-class ScriptedEngine:
+class ScriptedEngine(Engine):
     def __init__(self, folder, tokenizer=None):
         config = json.loads(Path(folder, "config.json").read_text())
         shared = (
@@ -70,6 +71,12 @@ class ScriptedEngine:
         self.sequences, self.running, self.adapters = [], set(), {}
         self.most_adapters = self.most_running = 0
         self.dead = self.working = False
+
+    def amend(self, **facts):
+        self.info = dataclasses.replace(self.info, **facts)
+
+    async def pool(self, sequence):
+        raise RequestError("it only generates")
 
     def _tokens(self, sequence, script):
         tokens = [token for token in sequence.token_ids if token < 256] or [63]

@@ -26,24 +26,24 @@ from slotwise.adapters.vetting import (
 from slotwise.common.errors import LoadError, describe
 from slotwise.common.logs import label, log
 from slotwise.protocol.dialect import UserCode
-from slotwise.protocol.engine import Adapter, BaseLayers, EngineInfo
+from slotwise.protocol.engine import Adapter, BaseLayers, Engine
 from slotwise.settings.model import Settings
 
-DOWNLOADS = 4  # at once
+DOWNLOADS, REFRESHES = 8, 4  # at once, of new adapters and of changed ones
 
 
 class Preparer:
     def __init__(
         self,
         settings: Settings,
-        info: EngineInfo,
+        engine: Engine,
         copies: Copies,
         load_code: Callable[[Path], UserCode | None],
     ) -> None:
-        self._settings, self._info = settings, info
+        self._settings, self._engine = settings, engine
         self._copies, self._load_code = copies, load_code
         self._ids = itertools.count(1)
-        self._downloads = ThreadPoolExecutor(DOWNLOADS, "slotwise-download")
+        self._downloads = ThreadPoolExecutor(DOWNLOADS + REFRESHES, "slotwise-download")
 
     async def prepare(self, entry: Registration, source: Source | Path) -> None:
         """`source` is a path if the private copy exists. Raise BadAdapterError if it is unsound."""
@@ -92,14 +92,14 @@ class Preparer:
             log.warning("adapter %s: %s", label(entry.name), entry.warning)
 
     @functools.cached_property
-    def _base_layers(self) -> BaseLayers | None:
-        return self._info.layers or Checkpoint.open(self._settings.model, self._settings.revision)
+    def _checkpoint(self) -> BaseLayers | None:
+        return Checkpoint.open(self._settings.model, self._settings.revision)
 
     def _vetted(self, adapter: Adapter, is_trusted: bool) -> Adapter:
         """The private copy is what gets served, so that is what gets vetted."""
-        folder, info = adapter.path, self._info
+        folder, info = adapter.path, self._engine.info
         adapter = dataclasses.replace(
-            adapter, layers=vet(folder, self._settings, self._base_layers)
+            adapter, layers=vet(folder, self._settings, self._engine.layers or self._checkpoint)
         )
         check_vocabulary(folder, info.tokenizer)
         if not info.pooling:
@@ -108,6 +108,5 @@ class Preparer:
                 chat_template=own_template(folder, info, is_trusted),
                 end_token_ids=own_end_tokens(folder, info),
             )
-        if self._info.vet_adapter:
-            self._info.vet_adapter(adapter)
+        self._engine.vet_adapter(adapter)
         return adapter

@@ -5,7 +5,9 @@ in the background, and is dropped when it is the least recently used and room is
 
 Invariants:
 
-- A name has at most one fetch, which every request for it shares and none can cancel.
+- A name has at most one fetch, which every request for it shares. Its look-up is dropped once
+  they have all left, and its download never is.
+- No adapter's refresh waits for another's look-up, and every download has a deadline.
 - A request for a cached adapter never waits for the store, even while it is being replaced.
 - A folder's files are written one by one, so it is taken only once it has stood still.
 - An adapter that the operator registered under the same name wins, and is never touched here.
@@ -15,11 +17,12 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
 
 from slotwise.adapters.files import UnavailableError
-from slotwise.adapters.preparation import DOWNLOADS
+from slotwise.adapters.preparation import DOWNLOADS, REFRESHES
 from slotwise.adapters.registration import Registration
 from slotwise.adapters.registry import Registry
 from slotwise.adapters.sources import ARCHIVE, Source, is_remote, open_source
@@ -33,11 +36,22 @@ _NAME = re.compile(r"\w[\w.@+=-]{0,127}")  # no slash and no leading dot, so it 
 _MISS_SECONDS = 10.0
 _MOST_MISSES = 4096
 _SETTLE_SECONDS = 1.0
-_LOOKUPS = 8  # at once
+_REFRESHER = "(refresh)"  # the tenant that pays for the look-ups which no request waits for
+_Found = tuple[str, Source, str]  # a src, its source and its version
+
+
+@dataclass(slots=True)
+class _Fetch:
+    task: "asyncio.Task[None]"
+    waiters: int = 0
+    is_downloading: bool = False
 
 
 class AdapterStore:
-    def __init__(self, settings: Settings, registry: "Registry") -> None:
+    def __init__(
+        self, settings: Settings, registry: Registry, on_thread: Callable[..., Awaitable[Any]]
+    ) -> None:
+        """`on_thread` takes a tenant, a function and its arguments."""
         assert settings.adapter_store
         self._settings, self._registry = settings, registry
         self._location, self._roots = settings.adapter_store.rstrip("/"), None
@@ -47,34 +61,42 @@ class AdapterStore:
         self._cached: dict[str, None] = {}  # least recently used first
         self._misses: dict[str, float] = {}  # when each is forgotten, soonest first
         self._device: int | None = None  # of a local store, when it last had files
-        self._fetches: dict[str, asyncio.Task[None]] = {}
-        self._lookups = ThreadPoolExecutor(_LOOKUPS, "slotwise-lookup")
+        self._fetches: dict[str, _Fetch] = {}
+        self._refreshes: dict[str, asyncio.Task[None]] = {}
+        self._on_thread, self._replacing = on_thread, asyncio.Semaphore(REFRESHES)
         self._downloading = asyncio.Semaphore(DOWNLOADS)
         self._refresher = asyncio.get_running_loop().create_task(self._keep_fresh())
 
     def close(self) -> None:
-        for task in (self._refresher, *self._fetches.values()):
+        fetches = [fetch.task for fetch in self._fetches.values()]
+        for task in (self._refresher, *fetches, *self._refreshes.values()):
             task.cancel()
-        self._lookups.shutdown(wait=False, cancel_futures=True)
 
-    async def hold(self, name: str) -> Registration:
+    async def hold(self, name: str, tenant: str) -> Registration:
         """Like `Registry.hold`, but look in the store for a name that is not registered."""
         while not self._registry.knows(name) and self._may_exist(name):
-            if name not in self._fetches:
-                if len(self._fetches) >= self._settings.max_pending_requests:
-                    raise RequestError(
-                        "the server is busy: too many adapters are being fetched", 429
-                    )
-                self._fetches[name] = background(self._fetch(name))
-            await asyncio.shield(self._fetches[name])
+            await self._wait_for_fetch(name, tenant)
         if name in self._cached:
             self._cached[name] = self._cached.pop(name)
         return await self._registry.hold(name)
 
+    async def _wait_for_fetch(self, name: str, tenant: str) -> None:
+        if name not in self._fetches:
+            self._fetches[name] = _Fetch(background(self._fetch(name, tenant)))
+        fetch = self._fetches[name]
+        fetch.waiters += 1
+        try:
+            await asyncio.shield(fetch.task)
+        finally:
+            fetch.waiters -= 1
+            if not (fetch.waiters or fetch.is_downloading or fetch.task.done()):
+                fetch.task.cancel()
+                del self._fetches[name]
+
     def _may_exist(self, name: str) -> bool:
         return bool(_NAME.fullmatch(name)) and self._misses.get(name, 0) < time.monotonic()
 
-    def _find(self, name: str) -> tuple[str, Source, str] | None:
+    def _find(self, name: str) -> _Found | None:
         for src in (f"{self._location}/{name}", f"{self._location}/{name}{ARCHIVE}"):
             source = open_source(src)
             if version := source.version():
@@ -97,9 +119,9 @@ class AdapterStore:
         if self._device not in (None, device):
             raise UnavailableError("the store's folder is no longer mounted")
 
-    async def _look_up_settled(self, name: str) -> tuple[str, Source, str] | None:
-        found = await self._look_up(name)
-        if found is None or not (times := await asyncio.to_thread(found[1].write_times)):
+    async def _look_up_settled(self, name: str, tenant: str) -> _Found | None:
+        found = await self._look_up(name, tenant)
+        if found is None or not (times := await self._on_thread(tenant, found[1].write_times)):
             return found
         refresh, (config, weights) = self._settings.adapter_store_refresh, times
         # An upload's small config arrives first, and its weights may take a while.
@@ -107,24 +129,26 @@ class AdapterStore:
         pause = min(_SETTLE_SECONDS, refresh)
         if not is_being_written and (age := time.time() - max(times)) < pause:
             await asyncio.sleep(min(pause - age, pause))
-            again = await self._look_up(name)
+            again = await self._look_up(name, tenant)
             is_being_written = again is None or again[2] != found[2]
         if is_being_written:
             raise UnavailableError("its files are still being written")
         return found
 
-    async def _look_up(self, name: str) -> tuple[str, Source, str] | None:
-        return await asyncio.get_running_loop().run_in_executor(self._lookups, self._find, name)
+    async def _look_up(self, name: str, tenant: str) -> _Found | None:
+        found: _Found | None = await self._on_thread(tenant, self._find, name)
+        return found
 
     def _new_entry(self, name: str, src: str) -> Registration:
         return Registration(name, src, preload=False, roots=self._roots, from_store=True)
 
-    async def _fetch(self, name: str) -> None:
+    async def _fetch(self, name: str, tenant: str) -> None:
         try:
-            found = await self._look_up_settled(name)
+            found = await self._look_up_settled(name, tenant)
             if found is None:
                 return self._remember_miss(name)
             async with self._downloading:  # so that only so many are not counted yet
+                self._fetches[name].is_downloading = True
                 self._make_room()
                 await self._registry.put(self._new_entry(name, found[0]), found[1], replacing=None)
                 self._cached[name] = None
@@ -136,7 +160,8 @@ class AdapterStore:
             log.error("adapter %s was not fetched: %s", label(name), error)
             raise RequestError("the adapter store cannot be read; the log says why", 503) from None
         finally:
-            del self._fetches[name]
+            if name in self._fetches and self._fetches[name].task is asyncio.current_task():
+                del self._fetches[name]
 
     def _remember_miss(self, name: str) -> None:
         self._misses.pop(name, None)
@@ -171,21 +196,22 @@ class AdapterStore:
     async def _keep_fresh(self) -> None:
         while True:
             await asyncio.sleep(self._settings.adapter_store_refresh)
-            entries = iter(self._entries())
-            # Half of the threads, so that a first request never waits for all of these.
-            await asyncio.gather(*(self._refresh_each(entries) for _ in range(DOWNLOADS // 2)))
+            for old in self._entries():
+                if old.name not in self._refreshes:
+                    self._refreshes[old.name] = background(self._try_refresh(old))
 
-    async def _refresh_each(self, entries: Iterator[Registration]) -> None:
-        for old in entries:
-            try:
-                await self._refresh(old)
-            except Exception as error:  # the cached weights go on serving
-                log.warning("adapter %s was not refreshed: %s", label(old.name), describe(error))
+    async def _try_refresh(self, old: Registration) -> None:
+        try:
+            await self._refresh(old)
+        except Exception as error:  # the cached weights go on serving
+            log.warning("adapter %s was not refreshed: %s", label(old.name), describe(error))
+        finally:
+            del self._refreshes[old.name]
 
     async def _refresh(self, old: Registration) -> None:
         if old.retired:
             return
-        found = await self._look_up(old.name)
+        found = await self._look_up(old.name, _REFRESHER)
         if found is None:
             self._registry.drop(old)
             return
@@ -193,5 +219,6 @@ class AdapterStore:
         last_seen, old.seen_fingerprint = old.seen_fingerprint, version
         if version in (old.fingerprint, old.refused_fingerprint):
             return
-        if version == last_seen or not await asyncio.to_thread(source.write_times):
-            await self._registry.put(self._new_entry(old.name, src), source, replacing=old)
+        if version == last_seen or not await self._on_thread(_REFRESHER, source.write_times):
+            async with self._replacing:
+                await self._registry.put(self._new_entry(old.name, src), source, replacing=old)

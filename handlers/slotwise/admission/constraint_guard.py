@@ -5,94 +5,93 @@ each new constraint is first tried in another process, `constraint_trial.py`.
 
 Invariants:
 
-- One trial runs at a time, and each tenant has at most one waiting for its turn.
-- A trial that has begun runs to its end even if its request leaves. One that has not is dropped.
-- A verdict is remembered, so a constraint that is in use costs one hash.
+- A tenant has one trial at a time, and another tenant's may run beside it.
+- A verdict is remembered, so a constraint that is in use costs one hash. A trial whose process was
+  killed or frozen gives no verdict.
 """
 
-import asyncio
-import contextlib
 import hashlib
 import os
-import subprocess
-import sys
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import orjson
 
-from slotwise.common.errors import RequestError
-from slotwise.common.locks import KeyedLock
-from slotwise.common.tasks import background
+from slotwise.chat.schemas import map_schemas
+from slotwise.common.child import Child, ChildLostError
+from slotwise.common.errors import RequestError, show
+from slotwise.common.types import Json
 from slotwise.protocol.jobs import Constraint
+from slotwise.scheduling.pool import FairPool
 
+ANSWER_SECONDS = 60.0  # for the process to import its libraries and to end a trial
 _REMEMBERED = 4096
 _TRIAL = Path(__file__).with_name("constraint_trial.py")
+_NO_VERDICT = "?"
+
+
+def check_references(constraint: Constraint) -> None:
+    """The libraries fetch nothing, and some take a reference that they cannot follow as `any`."""
+
+    def check(schema: Json) -> Json:
+        target = schema.get("$ref")
+        if isinstance(target, str) and not target.startswith("#"):
+            raise RequestError(
+                f"{constraint.source} has the $ref {show(target)}, which is outside the schema",
+                param=constraint.source,
+            )
+        return schema
+
+    if constraint.kind == "json":
+        map_schemas(constraint.value, check)
 
 
 class ConstraintGuard:
-    def __init__(self, libraries: Collection[str]) -> None:
+    def __init__(self, libraries: Collection[str], pool: FairPool) -> None:
         self._libraries = libraries if hasattr(os, "fork") else ()
-        self._verdicts: dict[bytes, str] = {}  # least recently used first
-        self._turns, self._trying = KeyedLock(), asyncio.Lock()
-        self._current_trial: asyncio.Task[Any] | None = None
-        self._process: subprocess.Popen[bytes] | None = None
+        self._verdicts: dict[bytes, str] = {}  # an LRU cache, the oldest first
+        self._lane = pool.lane(2, 1)
+        # Each starts at its first trial, since importing xgrammar takes time and memory.
+        variables = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        self.children = [Child(_TRIAL, *libraries, variables=variables) for _ in range(2)]
+        self._idle = self.children[::-1]
 
-    async def check(self, constraint: Constraint | None, tenant: str) -> None:
-        if constraint is None or constraint.kind == "json_object" or not self._libraries:
+    async def check(self, constraint: Constraint, tenant: str) -> None:
+        if constraint.kind == "json_object" or not self._libraries:
             return
         whitespace = constraint.options.get("whitespace_pattern")
         line = orjson.dumps(
             {"kind": constraint.kind, "value": constraint.value, "whitespace": whitespace}
         )
         key = hashlib.sha256(line).digest()
-        if key in self._verdicts:
-            verdict = self._verdicts[key] = self._verdicts.pop(key)
-        else:
-            trial = background(self._take_turn(key, line, tenant))
-            try:
-                verdict = await asyncio.shield(trial)
-            finally:
-                if trial is not self._current_trial:
-                    trial.cancel()
+        verdict = self._verdicts.pop(key, None)
+        if verdict is None:
+            verdict = await self._lane.run(tenant, self._try, key, line)
+        self._verdicts[key] = verdict
+        while len(self._verdicts) > _REMEMBERED:
+            del self._verdicts[next(iter(list(self._verdicts)))]
         if verdict:
             raise RequestError(
                 f"{constraint.source} is refused: {verdict}", param=constraint.source
             )
 
-    async def _take_turn(self, key: bytes, line: bytes, tenant: str) -> str:
-        async with self._turns.hold(tenant), self._trying:
-            self._current_trial = asyncio.current_task()
-            if key not in self._verdicts:
-                self._verdicts[key] = await asyncio.to_thread(self._try, line)
-                if len(self._verdicts) > _REMEMBERED:
-                    del self._verdicts[next(iter(self._verdicts))]
-            return self._verdicts[key]
-
-    def _try(self, line: bytes) -> str:
-        if self._process is None or self._process.poll() is not None:
-            self._process = self._start()
-        assert self._process.stdin and self._process.stdout
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(line + b"\n")
-            self._process.stdin.flush()
-        if answer := self._process.stdout.readline():
-            return answer.decode().strip()
-        raise RequestError("the process that checks constraints has stopped", 500)
-
-    def _start(self) -> "subprocess.Popen[bytes]":
-        """It waits for the first constraint, since importing xgrammar takes time and memory."""
-        variables = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "PYTHONUTF8": "1"}
-        return subprocess.Popen(
-            [sys.executable, str(_TRIAL), *self._libraries],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env={**os.environ, **variables},
-        )
+    def _try(self, key: bytes, line: bytes) -> str:
+        if (known := self._verdicts.get(key)) is not None:  # another request has waited for it too
+            return known
+        child = self._idle.pop()
+        try:
+            for _ in range(2):
+                try:
+                    verdict = child.ask(line, ANSWER_SECONDS).decode()
+                except ChildLostError:
+                    continue
+                if verdict != _NO_VERDICT:
+                    self._verdicts[key] = verdict  # even if the caller has left
+                    return verdict
+        finally:
+            self._idle.append(child)
+        raise RequestError("the process that checks constraints was lost; try again", 503)
 
     def close(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.wait()
+        for child in self.children:
+            child.close()

@@ -1,9 +1,9 @@
 """Tries constraints in processes that may crash. It is run as a script, by `constraint_guard.py`.
 
-It reads one JSON object a line, and answers each with one line: empty, or why the constraint is
-refused. Each is tried in a forked child with caps on time, memory and stack. The child compiles
-it with the libraries that the engine would use, on a vocabulary of single bytes, and then follows
-it for a while, because an ambiguous grammar gets slower with every token.
+It reads one JSON object a line, and answers each with one line: empty, why the constraint is
+refused, or "?". Each is tried in a forked child with caps on time, memory and stack. The child
+compiles it with the libraries that the engine would use, on a vocabulary of single bytes, and then
+follows it for a while, because an ambiguous grammar gets slower with every token.
 
 A constraint that a library merely rejects passes here. The engine gives the better message.
 """
@@ -90,11 +90,11 @@ def _try(libraries: list[str], constraint: dict[str, Any]) -> None:
     for library in libraries:
         with contextlib.suppress(Exception):
             allowed, accept = _LIBRARIES[library](**constraint)
-            chance, end = random.Random(0), time.process_time() + WALK_SECONDS
+            choices, end = random.Random(0), time.process_time() + WALK_SECONDS
             for _ in range(WALK_BYTES):
                 if not (tokens := allowed()):
                     break
-                accept(chance.choice(tokens))
+                accept(choices.choice(tokens))
                 if time.process_time() > end:
                     os._exit(_TOO_SLOW)
 
@@ -122,7 +122,9 @@ def _verdict(libraries: list[str], line: str) -> str:
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if code == _TOO_SLOW:
         return "it takes too long to check each token; make it less ambiguous"
-    if -code in (signal.SIGXCPU, signal.SIGALRM):
+    if -code in (signal.SIGKILL, signal.SIGTERM, signal.SIGALRM):
+        return "?"  # something else ended it, or starved it
+    if -code == signal.SIGXCPU:
         return f"it takes more than {COMPILE_SECONDS} s to compile"
     if code:
         return f"it is nested too deeply, or takes more than {MEMORY_BYTES >> 20} MiB to compile"

@@ -6,11 +6,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from slotwise.common.errors import RequestError
+from slotwise.common.turns import give_way
 from slotwise.protocol.chat import MediaPart
 
 # Pillow knows many more, and hands some of those to other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _WHITE = (255, 255, 255, 255)
+_NARROW = 4  # its long edge over its short one
+_SCALED_EDGE = 1024  # some processors scale the short edge up, to at most this
 
 
 def _broken(part: MediaPart, error: Exception) -> RequestError:
@@ -36,33 +39,49 @@ def _upright_rgb(image: Any) -> Any:
     return rgb
 
 
-def decode_pictures(parts: Iterable[MediaPart], most_pixels: int) -> None:
-    """Read every header first, so that nothing is decoded for a request that is too large."""
+def _cost(image: Any) -> int:
+    """Count a narrow picture at the size that a processor may scale it up to."""
+    short, long = sorted(image.size)
+    scale = max(_SCALED_EDGE / max(short, 1), 1)
+    return int(short * long * scale * scale)
+
+
+def open_pictures(parts: Iterable[MediaPart], max_pixels: int) -> int:
+    """Read only the headers, so that nothing is decoded for a request that is too large.
+
+    Return the pixels of the pictures together.
+    """
     from PIL import Image
 
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # the bound here replaces it
-    opened, pixels = [], 0
+    pixels = 0
     for part in parts:
         try:
-            image = Image.open(io.BytesIO(part.data), formats=_FORMATS)
+            image = part.image = Image.open(io.BytesIO(part.data), formats=_FORMATS)
+            is_animated = image.format != "MPO" and getattr(image, "is_animated", False)
         except Image.DecompressionBombError:
-            pixels = most_pixels + 1
+            pixels = max_pixels + 1
         except Exception as error:
             raise _broken(part, error) from None
         else:
-            if image.format != "MPO" and getattr(image, "is_animated", False):
+            if is_animated:
                 message = f"{part.where} is animated, and only its first frame would be read"
                 raise RequestError(message, param="prompt")
-            opened.append((part, image))
-            pixels += image.width * image.height
-        if pixels > most_pixels:
+            is_narrow = max(image.size) > _NARROW * min(image.size)
+            pixels += _cost(image) if is_narrow else image.width * image.height
+        if pixels > max_pixels:
             raise RequestError(
-                f"{part.where} is too large: the request's pictures together may have "
-                f"{most_pixels} pixels (option.max_media_pixels)",
+                f"{part.where} is too large or too narrow: the request's pictures together may "
+                f"have {max_pixels} pixels (option.max_media_pixels)",
                 param="prompt",
             )
-    for part, image in opened:
+    return pixels
+
+
+def decode_pictures(parts: Iterable[MediaPart]) -> None:
+    for part in parts:
         try:
-            part.image, part.data = _upright_rgb(image), b""
+            part.image, part.data = _upright_rgb(part.image), b""
         except Exception as error:  # each of Pillow's decoders raises what it likes
             raise _broken(part, error) from None
+        give_way()

@@ -1,7 +1,8 @@
 """Turns the texts of one PoolJob into tokens, as sentence-transformers would."""
 
+import copy
 import itertools
-import threading
+import queue
 from collections import abc
 from typing import Any, NamedTuple
 
@@ -29,10 +30,13 @@ class Encoded(NamedTuple):
 
 
 class SharedTokenizer:
-    """transformers reconfigures a tokenizer on each call, so callers take turns."""
+    """transformers reconfigures a tokenizer on each call, so each thread uses a copy."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.plain, self._lock = tokenizer, threading.Lock()
+        self.plain = tokenizer
+        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        for _ in range(2):  # so that a second tenant need not wait for its copy to be made
+            self._idle.put(copy.deepcopy(tokenizer))
         self.keeps_start = tokenizer.truncation_side != "left"
         self.named_special = set(tokenizer.all_special_ids)
         added = tokenizer.added_tokens_decoder
@@ -41,9 +45,13 @@ class SharedTokenizer:
     def __call__(
         self, texts: list[Any], keep: int | None = None, keeps_start: bool = True, **options: Any
     ) -> Any:
-        with self._lock:
-            self.plain.truncation_side = "right" if keeps_start else "left"
-            return self.plain(
+        try:
+            tokenizer = self._idle.get_nowait()
+        except queue.Empty:
+            tokenizer = copy.deepcopy(self.plain)
+        try:
+            tokenizer.truncation_side = "right" if keeps_start else "left"
+            return tokenizer(
                 texts,
                 truncation=keep is not None,
                 max_length=keep,
@@ -51,6 +59,8 @@ class SharedTokenizer:
                 verbose=False,
                 **options,
             )
+        finally:
+            self._idle.put(tokenizer)
 
 
 def _choose_prompt(job: PoolJob, pooling: PoolingInfo) -> str:

@@ -2,42 +2,52 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
+from slotwise.admission.identities import Identities
 from slotwise.admission.options import OptionChecker
 from slotwise.admission.pooled_tokens import Encoded, JobTokenizer, SharedTokenizer
 from slotwise.admission.prompts import check_token_ids, too_long
 from slotwise.common.checks import integer, wrong
-from slotwise.common.context import RequestContext
 from slotwise.common.errors import RequestError
-from slotwise.protocol.engine import Adapter, EngineInfo, Sequence
-from slotwise.protocol.jobs import Envelope, Pair, PoolJob, Text, Tokens
+from slotwise.common.turns import give_way
+from slotwise.protocol.dialect import Request
+from slotwise.protocol.engine import EngineInfo, Sequence
+from slotwise.protocol.jobs import Pair, PoolJob, Text, Tokens
 
-_TEXTS_A_TURN = 64  # at the tokenizer, so that a large request does not keep others from it
+# A turn at the tokenizer is bounded, so that a large request does not keep others from it.
+_TEXTS_A_TURN, _CHARACTERS_A_TURN = 64, 1 << 16
 # A tokenizer may drop blanks, or make one token of a long word. So characters are bounded loosely.
 _CHARACTERS_A_TOKEN = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Pooled:
+    """A sequence for the engine, and what is to be done with its vector."""
+
+    sequence: Sequence
+    prompt_index: int
+    dimensions: int | None
+    activates: bool | None
 
 
 class PoolAdmission:
     """`admit` may run on several threads at once."""
 
-    def __init__(self, info: EngineInfo, new_key: Callable[[RequestContext], str]) -> None:
-        self._info, self._new_key = info, new_key
+    def __init__(self, info: EngineInfo, identities: Identities) -> None:
+        self._info, self._identities = info, identities
         self._options = OptionChecker(info)
         self._tokenizer = SharedTokenizer(info.tokenizer) if info.pooling else None
 
-    def admit(
-        self,
-        job: PoolJob,
-        envelope: Envelope,
-        context: RequestContext,
-        adapters: list[Adapter | None],
-    ) -> list[Sequence]:
+    def admit(self, request: Request, job: PoolJob) -> list[Pooled]:
+        adapters, context = request.adapters, request.context
         options = {}
         for name, value in job.options.items():
             options.update(self._options.check(name, value))
         if job.dimensions is not None:
             integer(1)("dimensions", job.dimensions)
+        salt = self._identities.cache_salt(context, options.get("cache_salt"))
         sequences = []
         for index, encoded in enumerate(self._encode(job)):
             self._check_tokens(index, encoded)
@@ -46,19 +56,24 @@ class PoolAdmission:
                 context = dataclasses.replace(context, adapter=adapter.name if adapter else None)
             sequences.append(
                 Sequence(
-                    self._new_key(context),
+                    self._identities.new_key(context),
                     context,
                     encoded.token_ids,
                     max_tokens=0,
                     adapter=adapter,
                     priority=options.get("priority", 0),
-                    cache_salt=options.get("cache_salt") or None,
-                    trace_headers=envelope.trace_context,
+                    cache_salt=salt,
+                    trace_headers=request.trace_context,
                     type_ids=encoded.type_ids,
                     pool_from=encoded.pool_from,
                 )
             )
-        return sequences
+        pooled = [
+            Pooled(sequence, index, job.dimensions, job.activates)
+            for index, sequence in enumerate(sequences)
+        ]
+        # Prompts of like length then reach the engine together, and need little padding.
+        return sorted(pooled, key=lambda each: -each.sequence.prompt_length)
 
     def _kept_tokens(self, job: PoolJob) -> int | None:
         if job.truncate_to is None:
@@ -75,7 +90,8 @@ class PoolAdmission:
         tokenizer = JobTokenizer(self._tokenizer, self._info.pooling, job, keep)
         encoded: list[Encoded] = []
         for _, group in itertools.groupby(job.prompts, type):
-            while prompts := list(itertools.islice(group, _TEXTS_A_TURN)):
+            for prompts in _in_turns(group):
+                give_way()
                 encoded += self._encode_group(job, tokenizer, prompts, len(encoded))
                 for index in range(len(encoded) - len(prompts), len(encoded)):
                     self._check_length(index, len(encoded[index].token_ids), keep)
@@ -122,3 +138,16 @@ class PoolAdmission:
             raise RequestError(f"prompt[{index}] has no tokens", param="prompt")
         if max(ids) >= self._info.vocab_size:
             raise RequestError(f"prompt[{index}] has a token that the model lacks", param="prompt")
+
+
+def _in_turns(prompts: Iterable[Text | Tokens | Pair]) -> Iterator[list[Text | Tokens | Pair]]:
+    turn, characters = [], 0
+    for prompt in prompts:
+        turn.append(prompt)
+        if not isinstance(prompt, Tokens):
+            characters += len(prompt.text if isinstance(prompt, Text) else prompt.second)
+        if len(turn) == _TEXTS_A_TURN or characters >= _CHARACTERS_A_TURN:
+            yield turn
+            turn, characters = [], 0
+    if turn:
+        yield turn

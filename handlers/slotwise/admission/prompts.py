@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 import orjson
 
-from slotwise.admission.pictures import decode_pictures
 from slotwise.chat.preparer import ChatPreparer
 from slotwise.chat.truncation import fitted
 from slotwise.common import limits
@@ -15,7 +14,7 @@ from slotwise.common.checks import wrong
 from slotwise.common.errors import ErrorKind, RequestError, show
 from slotwise.common.tensors import Tensor
 from slotwise.protocol.chat import Conversation
-from slotwise.protocol.engine import Adapter, EngineInfo, RenderedChat
+from slotwise.protocol.engine import Adapter, Engine, RenderedChat
 from slotwise.protocol.jobs import Embeds, GenerateJob, Prompt, Text, Tokens
 from slotwise.settings.model import Settings
 from slotwise.text.vocabulary import Vocabulary
@@ -63,10 +62,9 @@ def _size(chat: Conversation) -> int:
 
 
 class PromptPreparer:
-    def __init__(self, info: EngineInfo, settings: Settings, vocabulary: Vocabulary) -> None:
-        self._info, self._vocabulary = info, vocabulary
-        self._most_pixels = settings.max_media_pixels
-        self._chats = ChatPreparer(info, settings, vocabulary)
+    def __init__(self, engine: Engine, settings: Settings, vocabulary: Vocabulary) -> None:
+        self._info, self._vocabulary = engine.info, vocabulary
+        self._chats = ChatPreparer(engine, settings, vocabulary)
 
     def close(self) -> None:
         self._chats.close()
@@ -114,11 +112,9 @@ class PromptPreparer:
     ) -> PreparedPrompt:
         if adapter and adapter.chat_template:
             chat = dataclasses.replace(chat, template=adapter.chat_template)
-        if media := chat.media:
-            if job.truncate_to is not None:
-                message = "truncate_to is refused for a chat with media, whose tokens it may cut"
-                raise RequestError(message, param="truncate_to")
-            decode_pictures([part for part in media if part.kind == "image"], self._most_pixels)
+        if job.truncate_to is not None and chat.media:
+            message = "truncate_to is refused for a chat with media, whose tokens it may cut"
+            raise RequestError(message, param="truncate_to")
         if chat.drops_old_turns:
             chat = fitted(chat, functools.partial(self._fits, job))
         size = _size(chat)

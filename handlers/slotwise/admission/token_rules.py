@@ -1,7 +1,7 @@
 """Checks the options that ban or allow tokens, against each other and the engine's tables."""
 
 from slotwise.common.errors import RequestError
-from slotwise.protocol.engine import EngineInfo, Sampling
+from slotwise.protocol.engine import Engine, EngineInfo, Sampling
 from slotwise.text.vocabulary import Vocabulary
 
 
@@ -10,10 +10,10 @@ def _require_at_most(count: int, limit: int | None, param: str, what: str) -> No
         raise RequestError(f"{param} {what % count}; the engine's limit is {limit}", param=param)
 
 
-def spell_bad_words(words: list[str], info: EngineInfo, vocabulary: Vocabulary) -> list[list[int]]:
+def spell_bad_words(words: list[str], engine: Engine, vocabulary: Vocabulary) -> list[list[int]]:
     """Tokenise each word as it starts a text, and as it follows a blank."""
-    if info.spell_bad_words:
-        return info.spell_bad_words(words)
+    if (spelt := engine.spell_bad_words(words)) is not None:
+        return spelt
     spellings = [blank + word.lstrip() for word in words for blank in ("", " ")]
     encoded = (vocabulary.encode(text, special=False) for text in spellings)
     return [ids for ids in encoded if ids]

@@ -11,8 +11,9 @@ from slotwise.chat.response_templates import ResponseTemplate
 from slotwise.chat.results import results_beside_calls
 from slotwise.common import limits, logs
 from slotwise.common.errors import RequestError, show
+from slotwise.common.turns import give_way
 from slotwise.protocol.chat import Conversation, Role
-from slotwise.protocol.engine import EngineInfo, RenderedChat
+from slotwise.protocol.engine import Engine, RenderedChat
 from slotwise.protocol.jobs import Constraint
 from slotwise.settings.model import Settings
 from slotwise.text.vocabulary import Vocabulary
@@ -23,8 +24,9 @@ _ALWAYS_KNOWN = frozenset({"enable_thinking", "thinking", "reasoning_effort"})
 
 
 class ChatPreparer:
-    def __init__(self, info: EngineInfo, settings: Settings, vocabulary: Vocabulary) -> None:
-        self._info, self._settings, self._vocabulary = info, settings, vocabulary
+    def __init__(self, engine: Engine, settings: Settings, vocabulary: Vocabulary) -> None:
+        self._engine, self._settings, self._vocabulary = engine, settings, vocabulary
+        self._info = info = engine.info
         self._printer = TemplatePrinter(
             info.tokenizer,
             settings.read_chat_template(),
@@ -42,8 +44,8 @@ class ChatPreparer:
         return bool(chat.media) or (self._info.renders_every_chat and not chat.template)
 
     def _render(self, chat: Conversation) -> RenderedChat:
-        if self._info.render_chat and self._engine_renders(chat):
-            return self._info.render_chat(chat, self._printer)
+        if self._engine.render_chat and self._engine_renders(chat):
+            return self._engine.render_chat(chat, self._printer)
         # The template has already written the start token.
         text = self._printer(chat)
         return RenderedChat(self._vocabulary.encode(text, special=chat.add_special_tokens))
@@ -82,7 +84,9 @@ class ChatPreparer:
         has_developer = any(message.role == Role.DEVELOPER for message in chat.messages)
         if has_developer and not ("'developer'" in source or '"developer"' in source):
             chat = rewrites.developer_as_system(chat)
-        return self._render(self._probe.printable(chat))
+        chat = self._probe.printable(chat)
+        give_way()
+        return self._render(chat)
 
     def add_parser(
         self, chat: Conversation, constraint: Constraint | None, rendered: RenderedChat
@@ -94,8 +98,8 @@ class ChatPreparer:
             raise RequestError(message, param="tool_choice")
         rendered.constraint = constraint
         is_constrained = constraint is not None or chat.must_call
-        if info.add_parser and (info.defers_constraints or not is_constrained):
-            info.add_parser(chat, rendered)
+        if self._engine.add_parser and (info.defers_constraints or not is_constrained):
+            self._engine.add_parser(chat, rendered)
         if rendered.finds_calls:
             return
         if chat.must_call:

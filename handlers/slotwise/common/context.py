@@ -1,8 +1,33 @@
-"""The request that the current task or thread is working on, for logs and for user code."""
+"""What user code may know of a request and its caller, and the request that is being served."""
 
+from collections.abc import Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """Who sent a request. It is known from the headers alone."""
+
+    tenant: str | None = None  # None leaves it to option.tenant_header, or else to the adapter
+    adapters: Collection[str] | None = None  # "" is the base model, and None allows all
+
+    def may_use(self, adapter: str) -> bool:
+        return self.adapters is None or adapter in self.adapters
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What a request has cost. A prompt counts only once the engine has begun to answer it."""
+
+    id: str
+    tenant: str | None  # None if the request was refused before that was known
+    adapter: str | None
+    status: int
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt's
+    output_tokens: int
 
 
 @dataclass(slots=True)

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable, Mapping
 
 _LONGEST_MESSAGE = 600
+CLOSED = 499  # nginx's "client closed request", which is also used for aborts
+RETRYABLE = (429, 503)
 
 
 class ErrorKind(enum.Enum):
@@ -37,7 +39,12 @@ class RequestError(Exception):
         self.logged = self.message  # replaced where the message may quote the prompt
         self.param = param
         self.kind = _KINDS.get(status, ErrorKind.OTHER)
+        self.retry_after = 1  # seconds, for a status in RETRYABLE
         super().__init__(self.message)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Retry-After": str(self.retry_after)} if self.status in RETRYABLE else {}
 
     def __copy__(self) -> "RequestError":
         """Return an error of the same class with no traceback, for one more request to raise."""
@@ -59,8 +66,17 @@ class RequestError(Exception):
                 for text in (message, logged, param)
             )
         copied = RequestError(message, self.status, param)
-        copied.logged, copied.kind = logged, self.kind
+        copied.logged, copied.kind, copied.retry_after = logged, self.kind, self.retry_after
         return copied
+
+
+class Refuse(RequestError):
+    """Raise this in an `on_caller` or `on_request` hook to answer with a status and a message."""
+
+    def __init__(self, status: int, message: str) -> None:
+        if type(status) is not int or not 400 <= status <= 599:
+            raise ValueError(f"Refuse takes a status from 400 to 599 first, got {status!r}")
+        super().__init__(str(message), status)
 
 
 class UnrenderableError(RequestError):

@@ -3,6 +3,9 @@
 NESTING = 64
 JSON_VALUES = 1 << 22
 JSON_CONTAINERS = 1 << 18
+JSON_KEYS = 1 << 18
+FIELDS = 1024  # of the body, and of its `parameters`
+SHOWN_TOKENS = 1 << 16  # at /detokenize, unless the context is longer
 PROMPTS = 256
 POOLED_PROMPTS = 2048  # as OpenAI allows
 LINES = 1 << 18

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from typing import Any
+from typing import Any, TextIO
 from urllib.parse import quote
 
 import orjson
@@ -13,7 +13,11 @@ from slotwise.common.context import CURRENT
 log = logging.getLogger("slotwise")
 
 # DJL reads the worker's output and acts on these, so a caller must not get them printed.
-_DJL_SIGNALS = {"[METRICS]": "[metrics]", "Python engine started.": "Python engine started"}
+DJL_SIGNALS = {
+    "[METRICS]": "[metrics]",
+    "Python engine started.": "Python engine started",
+    "ModelServerTelemetry:": "ModelServerTelemetry%3A",
+}
 
 
 def label(text: str) -> str:
@@ -46,7 +50,7 @@ class _Formatter(logging.Formatter):
         else:
             pairs = [f"{key}={_plain(value)}" for key, value in facts.items()]
             line = " ".join([record.levelname, message, *pairs])
-        for signal, harmless in _DJL_SIGNALS.items():
+        for signal, harmless in DJL_SIGNALS.items():
             line = line.replace(signal, harmless)
         return line
 
@@ -67,8 +71,8 @@ def _plain(value: Any) -> str:
     return str(value)
 
 
-def configure(as_json: bool = False) -> None:
-    handler = logging.StreamHandler(sys.stdout)
+def configure(as_json: bool = False, stream: TextIO | None = None) -> None:
+    handler = logging.StreamHandler(stream or sys.stdout)
     handler.setFormatter(_Formatter(as_json))
     log.handlers = [handler]
     log.propagate = False
@@ -78,4 +82,5 @@ def configure(as_json: bool = False) -> None:
 def about_request(message: str, error: BaseException | None = None) -> None:
     """Log something about the current request, with its id."""
     level = logging.ERROR if error else logging.WARNING
-    log.log(level, "%s", message, exc_info=error, extra={"facts": {"id": label(CURRENT.get().id)}})
+    facts = {"id": label(str(CURRENT.get().id))}  # a hook may have set it to any object
+    log.log(level, "%s", message, exc_info=error, extra={"facts": facts})

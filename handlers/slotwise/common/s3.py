@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 from slotwise.common.types import Json
 
 _CHUNK_BYTES = 1 << 20
+# A download may take this long, and a second more for each so many bytes that have arrived.
+GRACE_SECONDS, _BYTES_A_SECOND = 20.0, 1 << 18
 
 
 class S3Error(Exception):
@@ -66,6 +69,21 @@ def download(bucket: str, item: S3Object, target: Path) -> None:
     """Fetch the version that was listed, so that its size is known and files do not mix."""
     with _calling() as client, target.open("wb") as file:
         body = client.get_object(Bucket=bucket, Key=item.key, IfMatch=item.etag)["Body"]
+        began = time.monotonic()
         with contextlib.closing(body):
-            for chunk in body.iter_chunks(_CHUNK_BYTES):
+            while chunk := _read_some(body):
                 file.write(chunk)
+                if time.monotonic() - began > GRACE_SECONDS + file.tell() / _BYTES_A_SECOND:
+                    raise S3Error(f"S3: {item.key} is arriving too slowly")
+        if file.tell() != item.size:
+            raise S3Error(f"S3: {item.key} arrived incomplete")
+
+
+def _read_some(body: Any) -> bytes:
+    """Return whatever has arrived. botocore's own `read` waits for a whole chunk."""
+    from urllib3.exceptions import HTTPError
+
+    try:
+        return bytes(body._raw_stream.read1(_CHUNK_BYTES))
+    except HTTPError as error:
+        raise S3Error(f"S3: {error}") from None

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from slotwise.common import limits
 from slotwise.common.checks import Check, anything, mapping, short_string
 from slotwise.common.errors import RequestError, nearest, show
 from slotwise.common.types import Json
@@ -41,6 +42,8 @@ class Fields:
         self._asked: list[str] = ["parameters"]
         nested = body.get("parameters")
         for source in (body, {} if nested is None else mapping("parameters", nested)):
+            if len(source) > limits.FIELDS:
+                raise RequestError(f"the request has more than {limits.FIELDS} fields")
             for spelling, value in source.items():
                 if value is not None and (spelling != "parameters" or source is not body):
                     name = ALIASES.get(spelling, spelling)
@@ -99,9 +102,14 @@ class Fields:
         return RequestError(f"unknown parameter {show(name)}{hint}", param=name[:80])
 
 
-def body_id(body: Json) -> str | None:
-    sources: Json = {name: body[name] for name in ("request_id", "parameters") if name in body}
+def peek(body: Json, name: str, check: Check) -> Any:
+    """Read one field before the body is parsed."""
+    sources: Json = {key: body[key] for key in (name, "parameters") if key in body}
     if not isinstance(sources.get("parameters"), dict | str):
         sources.pop("parameters", None)  # a formatter may have its own use for it
-    given: str | None = Fields(sources).take("request_id", short_string)
+    return Fields(sources).take(name, check) if sources else None
+
+
+def body_id(body: Json) -> str | None:
+    given: str | None = peek(body, "request_id", short_string)
     return given or None

@@ -26,10 +26,9 @@ from slotwise.dialects.pooling.lmi import LmiPoolingDialect
 from slotwise.dialects.pooling.openai import ClassifyDialect, EmbeddingsDialect
 from slotwise.dialects.pooling.rerank import RerankDialect
 from slotwise.dialects.pooling.shared import read_pooling_fields
-from slotwise.dialects.reader import Reader
 from slotwise.dialects.responses.dialect import ResponsesDialect
 from slotwise.dialects.tokenize import DetokenizeDialect, TokenizeDialect
-from slotwise.protocol.dialect import Parsed, RawRequest, RequestReader
+from slotwise.protocol.dialect import Parsed, RawRequest
 from slotwise.protocol.engine import EngineInfo
 from slotwise.protocol.jobs import PoolJob, TokenizeJob
 from slotwise.settings.model import TASKS, Settings
@@ -87,11 +86,18 @@ class DialectRegistry:
         self._by_route = {path: dialect for dialect in self._dialects for path in dialect.routes}
         self.routes: abc.Sequence[str] = list(self._by_route)
 
-    def open(self, raw: RawRequest) -> RequestReader:
-        route_error = self._by_route[raw.route].error if raw.route else None
-        return Reader(raw, self._settings, self.parse, route_error)
+    def request_error_body(
+        self, raw: RawRequest, error: RequestError, body_id: str | None
+    ) -> bytes:
+        """Render a failure that came before the reply's first byte."""
+        if raw.route:
+            return self.error_body(raw.route, error)
+        # Lines and a dynamic batch's members share their headers, so the body must give the id.
+        shares_headers = self._settings.reply_style == "dynamic" or raw.is_line
+        return djl_error_body(error, body_id if shares_headers else None)
 
     def error_body(self, path: str, error: RequestError) -> bytes:
+        """Render a refusal in the shape that clients of `path` expect."""
         if path in self._by_route:
             return orjson.dumps(self._by_route[path].error(error))
         if path.startswith("/v1/"):

@@ -3,6 +3,7 @@
 from collections import abc
 from collections.abc import Callable
 
+from slotwise.common import limits
 from slotwise.common.checks import anything, boolean, string, wrong
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
@@ -70,6 +71,8 @@ class DetokenizeDialect(_RouteOnly):
         ids = request.fields.take("tokens", anything)
         if not isinstance(ids, list):
             raise wrong("tokens", "a list of token ids", ids)
+        if len(ids) > (most := max(self.info.context_length, limits.SHOWN_TOKENS)):
+            raise RequestError(f"tokens has {len(ids)} ids; the limit is {most}", param="tokens")
         renderer = TokensRenderer(
             lambda output: {"prompt": output.vocabulary.decode(ids, skip_special=False)}
         )

@@ -4,7 +4,7 @@ import importlib
 
 from slotwise.common.errors import LoadError
 from slotwise.common.logs import log
-from slotwise.protocol.engine import Engine, EngineInfo
+from slotwise.protocol.engine import Engine
 from slotwise.settings.engine_keys import PACKAGES, package_folder
 from slotwise.settings.model import Settings
 
@@ -18,14 +18,14 @@ async def load(settings: Settings) -> Engine:
         )
     engine: Engine = await importlib.import_module(f"slotwise.engines.{name}.engine").load(settings)
     if name != "vllm" and settings.names_a_parser and package_folder("vllm"):
-        _borrow_parsers(settings, engine.info)
+        _borrow_parsers(settings, engine)
     return engine
 
 
-def _borrow_parsers(settings: Settings, info: EngineInfo) -> None:
+def _borrow_parsers(settings: Settings, engine: Engine) -> None:
     try:
         from slotwise.engines.vllm.parsers import Parsers
 
-        info.add_parser = Parsers(settings, info.tokenizer).add
+        engine.add_parser = Parsers(settings, engine.info.tokenizer).add
     except (LoadError, ImportError) as error:  # the engine itself does not need them
         log.warning("%s", error)

@@ -6,6 +6,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from slotwise.adapters.files import TOKEN_FILES
 from slotwise.common import s3
 from slotwise.common.errors import LoadError
 from slotwise.common.s3 import S3Error, S3Object
@@ -15,13 +16,14 @@ from slotwise.settings.model import Settings
 _MOST_FILES = 10_000
 
 
-def fetch_model(settings: Settings) -> None:
-    """Under DJL, Java has already fetched a model from S3."""
+def fetch_model(settings: Settings) -> Settings:
+    """Return the settings for the fetched files. Under DJL, Java has already fetched from S3."""
     if settings.model.startswith("s3://"):
-        settings.model_id = str(download_model(settings.model))
-        peft.serve_on_its_base(settings, Path(settings.model))
-    elif not Path(settings.model).exists() and (folder := _hub_adapter(settings)):
-        peft.serve_on_its_base(settings, folder)
+        folder = download_model(settings.model)
+        return peft.serve_on_its_base(settings.changed(model_id=str(folder)), folder)
+    if not Path(settings.model).exists() and (adapter := _hub_adapter(settings)):
+        return peft.serve_on_its_base(settings, adapter)
+    return settings
 
 
 def _hub_adapter(settings: Settings) -> Path | None:
@@ -36,7 +38,7 @@ def _hub_adapter(settings: Settings) -> Path | None:
 
     if has("config.json") or not has(peft.ADAPTER_CONFIG):
         return None
-    wanted = ["adapter_*", "chat_template.*", "tokenizer_config.json"]
+    wanted = ["adapter_*", "chat_template.*", "tokenizer_config.json", *TOKEN_FILES]
     if settings.pools:  # the tokenizer and the modules that sentence-transformers saves beside it
         wanted += ["*.json", "*.txt", "*.model", "[0-9]*_*/*"]
     return Path(

@@ -1,15 +1,16 @@
-"""What hosts and the service know of dialects. `dialects/registry.py` implements it."""
+"""The values that pass between a host, the intake, a dialect and a model.py."""
 
 from collections import abc
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from slotwise.common.context import Caller, RequestContext, Usage
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
-from slotwise.protocol.engine import LogitsHook
+from slotwise.protocol.engine import Adapter, LogitsHook
 from slotwise.protocol.events import Events, Output
-from slotwise.protocol.jobs import Abort, CloseSession, Envelope, Job, OpenSession
+from slotwise.protocol.jobs import Job
 
 
 @dataclass(slots=True)
@@ -23,17 +24,7 @@ class RawRequest:
     host_id: str | None = None  # an id that the host generated and will send back itself
     is_from_tgi_client: bool = False  # it came to `POST /`, where only TGI's clients send
     is_line: bool = False  # it is one line of a JSON Lines body, so its reply cannot stream
-
-
-@dataclass(frozen=True, slots=True)
-class Lines:
-    """A JSON Lines body. Each line is a request of its own."""
-
-    requests: abc.Iterator[RawRequest]
-
-
-# A request that the service answers without an engine.
-Control = Abort | OpenSession | CloseSession | Lines
+    upload: AsyncIterator[bytes] | None = None  # the body, if it has yet to arrive
 
 
 class Reply(NamedTuple):
@@ -74,6 +65,8 @@ class UserCode:
     lenient: bool = False  # unknown fields may be meant for a formatter
     # Asked before anything else. It returns the reply's pieces, or None to pass the request on.
     handle: Callable[[RawRequest], Awaitable[AsyncIterator[Reply] | None]] | None = None
+    identify: Callable[[abc.Mapping[str, str]], Caller] | None = None
+    on_finish: Callable[[Usage], object] | None = None
 
     def over(self, base: "UserCode") -> "UserCode":
         """Let an adapter's code replace the model's, for requests and for replies separately."""
@@ -87,44 +80,15 @@ class UserCode:
         )
 
 
-class RequestReader(Protocol):
-    """Reads one request in stages, because the adapter that it names may bring its own hooks.
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What a caller asks for, once every hook has run and its changes have been checked."""
 
-    Each stage may change `envelope`, and may run on any thread.
-    """
-
-    envelope: Envelope
-
-    def decode(self, may_split: bool) -> Control | None:
-        """Decode the body. A control needs no further stage. `may_split` allows Lines."""
-
-    def choose_adapters(self) -> None: ...
-
-    def rewrite(self, code: UserCode, is_adapter: Callable[[str], bool]) -> None:
-        """Pass the body through user code, which may choose other adapters."""
-
-    def parse(self, code: UserCode | None) -> Parsed:
-        """Make the job, and let go of the body."""
-
-    def reply_headers(self, adapter: str | None, content_type: str | None) -> dict[str, str]: ...
-
-    def error_body(self, error: RequestError) -> bytes:
-        """Render a failure that came before the reply's first byte."""
-
-    def aborted(self, requests: int, sequences: int) -> Reply: ...
-
-    def session_opened(self, session: str, expires: float) -> Reply: ...
-
-    def session_closed(self, session: str) -> Reply: ...
-
-    def joined(self, replies: abc.Iterable[bytes]) -> Reply:
-        """Make one reply of those that the lines of a body got."""
-
-
-class Dialects(Protocol):
-    routes: abc.Sequence[str]
-
-    def open(self, raw: RawRequest) -> RequestReader: ...
-
-    def error_body(self, path: str, error: RequestError) -> bytes:
-        """Render a host's own refusal in the shape that clients of `path` expect."""
+    context: RequestContext  # its `tenant` is set only if a header or a hook has named one
+    tenant: str
+    job: Job
+    renderer: Renderer
+    adapters: abc.Sequence[Adapter | None]  # one for all prompts, or one for each
+    size: int  # of its body
+    logits_hook: LogitsHook | None = None
+    trace_context: dict[str, str] | None = None

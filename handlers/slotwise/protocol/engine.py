@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from abc import ABC, abstractmethod
 from collections import abc
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -155,7 +156,7 @@ class RenderedChat:
     media: Any = None
 
 
-ChatRenderer = Callable[[Conversation, PrintChat], RenderedChat]
+RenderChat = Callable[[Conversation, PrintChat], RenderedChat]
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,13 +185,9 @@ class EngineLimits:
     bad_words: int | None = None  # token sequences
     bad_word_tokens: int | None = None
     held_back_stop_tokens: int | None = None  # stop and end tokens, when min_tokens is set
-    one_token_prompts: str | None = None  # why they are refused, if they are
-    embeds_repetition_penalty: str | None = None  # why that pair is refused, if it is
-    # Why prompt logprobs are refused for an adapter that changes lm_head, if they are.
-    head_adapter_prompt_logprobs: str | None = None
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class EngineInfo:
     name: str
     tokenizer: Any
@@ -210,41 +207,58 @@ class EngineInfo:
     adapter_capacity: int | None = None  # set where the engine holds fewer than max_cpu_loras
     constraint_libraries: Collection[str] = ()  # of xgrammar and llguidance, those that it may use
     limits: EngineLimits = EngineLimits()
-    layers: BaseLayers | None = None  # the loaded model's; without them, the checkpoint's are used
-    spell_bad_words: Callable[[list[str]], list[list[int]]] | None = None  # if it has its own rule
-    # Raises for a vetted adapter that this engine's version would refuse. It runs on a thread.
-    vet_adapter: Callable[[Adapter], object] | None = None
     chat_template: str | None = None  # if the model has one outside its tokenizer
-    render_chat: ChatRenderer | None = None  # for chats with media
     renders_every_chat: bool = False  # the model's format is code, not a Jinja template
-    add_parser: Callable[[Conversation, RenderedChat], None] | None = None  # one of vLLM's
     defers_constraints: bool = False  # until the model has reasoned, or has opened a call
     # The most parts of each kind that a chat may have. `refusals` may say why a kind is missing.
     media: Mapping[str, int] = field(default_factory=dict)
     pooling: PoolingInfo | None = None  # set if it pools, and so does not generate
-    response_object: Callable[[Json], Any] | None = None  # what LMI's async formatters are given
 
 
-class Engine(Protocol):
+class Engine(ABC):
     info: EngineInfo
+    layers: BaseLayers | None = None  # the loaded model's; without them, the checkpoint's are used
+    render_chat: RenderChat | None = None  # for chats with media
+    add_parser: Callable[[Conversation, RenderedChat], None] | None = None  # one of vLLM's
 
+    def check(self, sequence: Sequence) -> None:  # noqa: B027
+        """Raise RequestError for a sequence that `generate` would refuse. Any thread may call."""
+
+    def vet_adapter(self, adapter: Adapter) -> None:  # noqa: B027
+        """Raise for a vetted adapter that this engine would refuse. It runs on a thread."""
+
+    def spell_bad_words(self, words: list[str]) -> list[list[int]] | None:
+        """Tokenise the words, if the engine has a rule of its own for that."""
+        return None
+
+    def response_object(self, reply: Json) -> Any:
+        """Return the engine's own object for a reply, which LMI's async formatters are given."""
+        return None
+
+    @abstractmethod
     async def generate(self, sequence: Sequence, sink: Sink) -> None:
         """Give `sink` each step until the sequence ends. Cancelling this aborts the sequence.
 
         A call rather than a stream, so that no task has to wake for a token.
         """
 
+    @abstractmethod
     async def pool(self, sequence: Sequence) -> np.ndarray:
         """Return the prompt's embedding or logits, in float32 and before any activation."""
 
+    @abstractmethod
     async def load_adapter(self, adapter: Adapter) -> None: ...
 
+    @abstractmethod
     async def unload_adapter(self, adapter: Adapter) -> None: ...
 
+    @abstractmethod
     async def check_health(self) -> None:
         """Raise EngineDeadError if the engine will serve nothing more."""
 
     async def is_working(self) -> bool:
         """Say whether an engine that has long returned no token is busy rather than stuck."""
+        return False
 
+    @abstractmethod
     async def close(self) -> None: ...

@@ -27,9 +27,9 @@ class Embeds:
 Prompt = Text | Tokens | Embeds | Conversation
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False)
 class Constraint:
-    """A form that the output must have."""
+    """A form that the output must have. The sequences of a request share one object."""
 
     kind: str  # json, json_object, regex, choice, grammar or structural_tag
     value: Any
@@ -129,35 +129,6 @@ class PoolJob:
 Job = GenerateJob | PoolJob
 
 
-@dataclass(frozen=True, slots=True)
-class Abort:
-    """End the requests that have this id."""
-
-    target: str
-
-
-@dataclass(frozen=True, slots=True)
-class OpenSession:
-    pass
-
-
-@dataclass(frozen=True, slots=True)
-class CloseSession:
-    pass
-
-
 class AdapterChoice(NamedTuple):
     names: tuple[str, ...] = ()  # one, or one for each prompt; "" is the base model
     model: str | None = None  # the name of an adapter or of the base model
-
-
-@dataclass(slots=True)
-class Envelope:
-    """Who a request is, whatever it asks for. It is known before the request is parsed."""
-
-    id: str
-    alias: str | None = None  # an id in the body, where a header has given another
-    adapters: AdapterChoice = field(default_factory=AdapterChoice)
-    tenant: str | None = None  # if a header names it
-    session: str | None = None
-    trace_context: dict[str, str] | None = None

@@ -17,6 +17,14 @@ from collections.abc import Callable
 from slotwise.common.errors import RequestError
 
 
+def _start_of_character(data: bytes | memoryview, at: int, may_be_empty: bool) -> int:
+    """Move a cut back to the start of a UTF-8 character. Bytes that are not UTF-8 are cut as is."""
+    for cut in range(at, max(at - 4, -1 if may_be_empty else 0), -1):
+        if data[cut] & 0xC0 != 0x80:
+            return cut
+    return at
+
+
 class ReplyBuffer:
     __slots__ = (
         "_taken",
@@ -56,6 +64,7 @@ class ReplyBuffer:
 
     def refuse(self, error: RequestError, body: bytes = b"") -> None:
         self.error, self.error_body = error, body
+        self.headers.update(error.headers)
         self.close()
 
     def take(self, most: int) -> tuple[bytes, bool]:
@@ -70,8 +79,7 @@ class ReplyBuffer:
         while chunks:
             chunk = chunks.popleft()
             if len(chunk) > room:
-                while room and chunk[room] & 0xC0 == 0x80:  # a continuation byte of UTF-8
-                    room -= 1
+                room = _start_of_character(chunk, room, may_be_empty=bool(parts))
                 view = memoryview(chunk)  # so that a long reply is not copied again for each part
                 parts.append(view[:room])
                 chunks.appendleft(view[room:])

@@ -5,7 +5,7 @@ import functools
 import time
 from collections.abc import Callable
 
-from slotwise.admission.admission import Admitted
+from slotwise.admission.generation import Admitted
 from slotwise.common.errors import RequestError
 from slotwise.protocol.engine import Engine, EngineFinish, Step
 from slotwise.protocol.events import (
@@ -19,7 +19,7 @@ from slotwise.protocol.events import (
     TextDelta,
     Token,
 )
-from slotwise.service.tenants import Tenant
+from slotwise.scheduling.tenants import Tenant
 from slotwise.service.watchdog import Progress
 from slotwise.text.detokenizer import Detokenizer
 from slotwise.text.stops import StopStrings
@@ -38,8 +38,8 @@ class Generation:
         "_error",
         "_include_stop",
         "_max_tokens",
-        "_most_tokens",
         "_parser",
+        "_reply_tokens",
         "_stops",
         "first_token_at",
         "output",
@@ -59,7 +59,7 @@ class Generation:
         self._include_stop = rules.include_stop
         self._detokenizer = Detokenizer(vocabulary, rules.skip_special)
         self._stops = StopStrings(rules.stop, rules.include_stop) if rules.stop else None
-        self._parser, self._most_tokens = admitted.parser, admitted.most_tokens
+        self._parser, self._reply_tokens = admitted.parser, admitted.reply_tokens
         self._max_tokens = sequence.max_tokens
         self._eos_ids: frozenset[int] = frozenset()
         self._error: Exception | None = None
@@ -117,10 +117,10 @@ class Generation:
 
     def _add_token(self, token_id: int, step: Step, position: int) -> Events:
         count = len(self.output.ids) + 1
-        if count > self._most_tokens:
+        if count > self._reply_tokens:
             raise RequestError(
                 f"the reply is too large: with this many sequences and logprobs, each sequence may "
-                f"have {self._most_tokens} tokens"
+                f"have {self._reply_tokens} tokens"
             )
         finish = step.finish
         if finish and position < len(step.token_ids) - 1:

@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -11,30 +10,14 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from slotwise.common.logs import label, log
-from slotwise.service.tenants import Tenants
+from slotwise.scheduling.tenants import Tenants
+from slotwise.service.outcome import Outcome, tenant_label
 from slotwise.settings.tenants import BASE_TENANT, UNKNOWN_TENANT
 
 OTHERS = "(other)"
 MOST_TENANTS = 100  # that have series of their own
 _IDLE_SECONDS = 3600.0  # after which a tenant gives its series up to a new one
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 480)
-
-
-@dataclass(slots=True)
-class Outcome:
-    id: str
-    adapter: str | None
-    tenant: str
-    status: int
-    finish: str
-    prompt_tokens: int
-    output_tokens: int
-    queue_seconds: float | None
-    first_token_seconds: float | None
-    total_seconds: float
-    error: str | None = None
-    prompt: str | None = None
-    adapter_is_gone: bool = False
 
 
 class Listener(Protocol):
@@ -115,10 +98,6 @@ class _TenantSeries(Collector):
             for name, both in counts.items():
                 family.add_metric([name], both[index])
             yield family
-
-
-def tenant_label(name: str) -> str:
-    return name if name in (BASE_TENANT, UNKNOWN_TENANT) else label(name)
 
 
 class Recorder:

@@ -4,13 +4,13 @@ import time
 
 import numpy as np
 
+from slotwise.admission.pooling import Pooled
 from slotwise.common.checks import wrong
 from slotwise.common.errors import RequestError
-from slotwise.protocol.engine import Engine, PoolingInfo, Sequence
+from slotwise.protocol.engine import Engine, PoolingInfo
 from slotwise.protocol.events import Finished, FinishReason, Output, PromptFacts
-from slotwise.protocol.jobs import PoolJob
+from slotwise.scheduling.tenants import Tenant
 from slotwise.service.generation import Emit
-from slotwise.service.tenants import Tenant
 from slotwise.service.watchdog import Progress
 from slotwise.text.vocabulary import Vocabulary
 
@@ -33,12 +33,11 @@ class Pooling:
         "sequence",
     )
 
-    def __init__(
-        self, index: int, sequence: Sequence, job: PoolJob, vocabulary: Vocabulary
-    ) -> None:
-        self.sequence, self._dimensions, self._activates = sequence, job.dimensions, job.activates
-        prompt = PromptFacts(index, sequence.token_ids, sequence.prompt_length)
-        self.output = Output(index, prompt, vocabulary)
+    def __init__(self, pooled: Pooled, vocabulary: Vocabulary) -> None:
+        self.sequence = sequence = pooled.sequence
+        self._dimensions, self._activates = pooled.dimensions, pooled.activates
+        prompt = PromptFacts(pooled.prompt_index, sequence.token_ids, sequence.prompt_length)
+        self.output = Output(pooled.prompt_index, prompt, vocabulary)
         self.scheduled_at = self.first_token_at = 0.0
 
     async def run(

@@ -2,36 +2,37 @@
 
 import asyncio
 import functools
-import math
 
 from slotwise.adapters.registry import Registry
-from slotwise.admission.admission import Admission
-from slotwise.admission.constraint_guard import ConstraintGuard
+from slotwise.admission.admission import Admission, Work
 from slotwise.common import limits, logs
-from slotwise.common.context import CURRENT
-from slotwise.common.errors import EngineDeadError, RequestError, describe
-from slotwise.protocol.chat import Conversation
-from slotwise.protocol.dialect import Control, Dialects, RawRequest, Renderer, UserCode
-from slotwise.protocol.engine import Adapter, Engine
-from slotwise.protocol.events import Events, Output
-from slotwise.protocol.jobs import GenerateJob, Job, PoolJob, TokenizeJob
+from slotwise.common.context import CURRENT, Caller
+from slotwise.common.errors import CLOSED, RETRYABLE, EngineDeadError, RequestError, describe
+from slotwise.dialects.registry import DialectRegistry
+from slotwise.intake import bodies, lines
+from slotwise.intake.callers import Callers
+from slotwise.intake.controls import Controls
+from slotwise.intake.intake import Intake
+from slotwise.intake.media import MediaFetcher
+from slotwise.protocol.dialect import RawRequest, Reply, Request, UserCode
+from slotwise.protocol.engine import Engine
+from slotwise.protocol.jobs import GenerateJob, TokenizeJob
+from slotwise.scheduling.lobby import Lobby, Seat
+from slotwise.scheduling.pending import Pending
+from slotwise.scheduling.pool import INLINE_BYTES, FairPool
+from slotwise.scheduling.scheduler import Scheduler
+from slotwise.service.billing import Billing
 from slotwise.service.buffer import ReplyBuffer
-from slotwise.service.controls import Controls
-from slotwise.service.generation import Emit, Generation
-from slotwise.service.intake import Intake
-from slotwise.service.live import CLOSED, LiveRequest
-from slotwise.service.media import MediaFetcher
+from slotwise.service.exchange import Exchange
 from slotwise.service.metrics import Recorder
+from slotwise.service.outcome import outcome_of
 from slotwise.service.pacing import Pacer
-from slotwise.service.pending import Pending
-from slotwise.service.pooling import Pooling
-from slotwise.service.scheduler import Scheduler
+from slotwise.service.runner import Runner
 from slotwise.service.watchdog import Watchdog
-from slotwise.service.workers import Pool, Workers
 from slotwise.settings.model import Settings
-
-_SMALL_BODY = 4096  # bytes; a larger one is read on a thread
-_KEEPS_ITS_STATUS = (429, 503)  # even with option.legacy_error_status
+from slotwise.settings.tenants import UNKNOWN_TENANT
+from slotwise.wire import headers
+from slotwise.wire.body import has_lines
 
 
 class Service:
@@ -41,249 +42,251 @@ class Service:
         self,
         settings: Settings,
         engine: Engine,
-        dialects: Dialects,
+        dialects: DialectRegistry,
         adapters: Registry,
         code: UserCode | None = None,
     ) -> None:
         self.settings, self.engine = settings, engine
         self.dialects, self.adapters = dialects, adapters
-        self._loop = asyncio.get_running_loop()
-        self._workers = Workers()
-        self._intake = Intake(settings, adapters, code, self._workers)
-        self._admission = Admission(engine.info, settings)
-        self._constraints = ConstraintGuard(engine.info.constraint_libraries)
+        self.exchanges: set[Exchange] = set()
+        self.lobby, self.pending = Lobby(settings), Pending(settings)
         self.batch_size = engine.info.batch_size or settings.batch_size
         self.scheduler = Scheduler(
             settings, self.batch_size, adapters.residency, engine.info.orders_its_queue
         )
+        self._loop, self._code = asyncio.get_running_loop(), code or UserCode()
+        self._pool = pool = FairPool()
+        self._intake = Intake(settings, dialects, adapters, code, pool)
+        self.callers = Callers(settings, code, self._intake.hooks)
+        self._controls = Controls(settings, pool, self._abort)
+        self._media = MediaFetcher(settings, engine.info, pool)
+        self.admission = Admission(engine, settings, pool)
         self._pacer = Pacer(settings.max_stream_delay)
-        self._live: set[LiveRequest] = set()
-        self._pending = Pending(settings)
-        self._controls = Controls(settings, self._pending, self._workers.admission, self.submit)
-        self._media = MediaFetcher(settings, engine.info, self._workers.media)
-        self._user_handle = code.handle if code else None
-        self._may_split = not (code and code.reads_raw)  # such code reads the whole body itself
-        self.recorder = Recorder(self._pending.__len__, self.scheduler.tenants)
-        adapters.on_removed = self.recorder.forget_adapter
-        adapters.on_refused = self.recorder.note_refused_adapter
         self.watchdog = Watchdog(engine, settings.stall_timeout)
-        self.watchdog.thread_probe = self._workers.stuck
+        self.watchdog.thread_probe = self._intake.hooks.stuck
         self.watchdog.engine_probe = adapters.residency.stuck
         self.watchdog.listeners.append(self.stop_all)
+        self._runner = Runner(
+            engine,
+            self.admission.vocabulary,
+            self.scheduler,
+            self.pending,
+            pool,
+            self._pacer,
+            self.watchdog.progress,
+        )
+        self.recorder = Recorder(self.exchanges.__len__, self.scheduler.tenants)
+        adapters.on_removed = self.recorder.forget_adapter
+        adapters.on_refused = self.recorder.note_refused_adapter
+        self._billing = Billing(self._code.on_finish) if self._code.on_finish else None
+        if self._billing:
+            self.recorder.listeners.append(self._billing)
 
-    def submit(self, raw: RawRequest, buffer: ReplyBuffer) -> LiveRequest:
+    def submit(
+        self, raw: RawRequest, buffer: ReplyBuffer, caller: Caller | None = None
+    ) -> Exchange:
         """Start a request. Whatever happens to it, `buffer` is closed exactly once."""
-        live = LiveRequest(self.dialects.open(raw), buffer)
-        live.is_large = len(raw.body) > _SMALL_BODY
-        self._live.add(live)
-        live.task = self._loop.create_task(self._serve(live, raw))
+        exchange = Exchange(raw, buffer, self._intake.new_lease())
+        exchange.caller = caller
+        self.exchanges.add(exchange)
+        exchange.task = self._loop.create_task(self._serve(exchange))
         # A callback, because a task that is cancelled before it starts runs no `finally`.
-        live.task.add_done_callback(functools.partial(self._finish, live))
-        if self.settings.request_timeout:
-            live.expire_after(self.settings.request_timeout)
-        return live
-
-    @property
-    def pending(self) -> list[LiveRequest]:
-        return list(self._pending)
+        exchange.task.add_done_callback(functools.partial(self._finish, exchange))
+        self._set_deadline(exchange, None)
+        return exchange
 
     def stop_all(self, error: RequestError) -> None:
-        for live in list(self._live):
-            live.stop(error)
+        for exchange in list(self.exchanges):
+            exchange.stop(error)
 
     async def close(self) -> None:
         self.watchdog.close()
         self.stop_all(RequestError("the server is shutting down", 503))
-        if tasks := [live.task for live in self._live if live.task]:
+        if tasks := [exchange.task for exchange in self.exchanges if exchange.task]:
             await asyncio.wait(tasks, timeout=2)
+        if self._billing:
+            await asyncio.to_thread(self._billing.close)
         self._intake.close()
-        self._workers.close()
-        self._constraints.close()
-        self._admission.close()
+        self._pool.close()
+        self.admission.close()
         await self.engine.close()
         self.adapters.close()
 
-    async def _serve(self, live: LiveRequest, raw: RawRequest) -> bytes:
+    async def _serve(self, exchange: Exchange) -> bytes:
         """Return the reply's last bytes. A stream's earlier ones have gone to its buffer."""
-        CURRENT.set(live.context)
-        if await self._user_handles(live, raw):
-            return b""
-        if control := await self._decode(live):
-            return live.answer(await self._controls.answer(live, control))
-        self._identify(live)
-        job = await self._intake.read(live)
-        if isinstance(job, TokenizeJob):
-            return await self._tokenize(live, job)
-        await self._admit(live, job)
-        del job  # its prompts may be large, and the sequences have what they need
-        await self._generate(live)
-        return await self._render_end(live)
+        CURRENT.set(exchange.context)
+        with Seat(self.lobby) as seat:
+            caller = await self._identify(exchange, seat)
+            request = await self._read(exchange, caller, seat)
+            if isinstance(request, Reply):
+                return exchange.answer(request)
+            work = await self._admit(exchange, request)
+            if isinstance(work, Reply):
+                return exchange.answer(work)
+        del request  # its prompts may be large, and the work has what it needs
+        self._enter(exchange, work)
+        return await self._runner.run(exchange, work)
 
-    async def _user_handles(self, live: LiveRequest, raw: RawRequest) -> bool:
+    async def _identify(self, exchange: Exchange, seat: Seat) -> Caller:
+        if self.watchdog.failure:
+            raise RequestError(self.watchdog.failure.message, 503)
+        caller = exchange.caller or await self.callers.identify(exchange.raw.headers, seat)
+        exchange.caller = caller
+        exchange.tenant = exchange.context.tenant = caller.tenant
+        return caller
+
+    async def _read(self, exchange: Exchange, caller: Caller, seat: Seat) -> Request | Reply:
+        """Return the reply itself to a request that needs no engine."""
+        raw, tenant = exchange.raw, caller.tenant or UNKNOWN_TENANT
+        await bodies.receive(raw, tenant, seat, self.settings.max_request_bytes)
+        if self._code.handle:
+            seat.take(tenant, len(raw.body))
+            if await self._user_handles(exchange):
+                return Reply(b"", {})
+        if has_lines(raw) and not self._code.reads_raw:  # such code reads the whole body itself
+            seat.take(tenant, len(raw.body))
+            return await self._serve_lines(exchange, caller, tenant)
+        if len(raw.body) > INLINE_BYTES:
+            body = await self._pool.sized(len(raw.body)).run(tenant, bodies.decode, raw)
+        else:
+            body = bodies.decode(raw)
+        exchange.body_id = body.id
+        if body.id and not headers.request_id(raw.headers):
+            exchange.context.id = body.id
+        self._set_deadline(exchange, body.timeout)
+        session = headers.session_id(raw.headers)
+        if reply := await self._controls.answer(body.fields, session, caller, seat):
+            return reply
+        return await self._intake.read(raw, body, caller, exchange.lease, seat)
+
+    async def _admit(self, exchange: Exchange, request: Request) -> Work | Reply:
+        job, tenant = request.job, request.tenant
+        CURRENT.set(request.context)
+        exchange.context, exchange.tenant = request.context, tenant
+        exchange.spellings, exchange.renderer = job.spellings, request.renderer
+        self._set_deadline(exchange, job.timeout)
+        if not isinstance(job, TokenizeJob):  # what would be refused need not be tokenised first
+            self.pending.check(tenant, min(job.sequences, limits.SEQUENCES), request.size)
+        if isinstance(job, GenerateJob) and (media := job.media):
+            await self._media.fetch(media, tenant)
+        if isinstance(job, TokenizeJob):
+            return Reply(await self.admission.tokenize(request, job), {})
+        return await self.admission.admit(request)
+
+    def _enter(self, exchange: Exchange, work: Work) -> None:
+        """Count the request. Only now may it shed another, and `_finish` takes it out again."""
+        self.pending.enter(work.tenant, exchange, len(work.parts), work.size)
+        lengths = {part.prompt_index: part.sequence.prompt_length for part in work.parts}
+        exchange.prepaid_tokens = sum(lengths.values())
+        self.pending.rates.charge(work.tenant, exchange.prepaid_tokens)
+
+    def _set_deadline(self, exchange: Exchange, asked: float | None) -> None:
+        exchange.set_deadline(
+            min(filter(None, (asked, self.settings.request_timeout)), default=None)
+        )
+
+    async def _user_handles(self, exchange: Exchange) -> bool:
         """Offer the request to model.py's own handle, and say whether that has answered it."""
-        if self._user_handle is None:
-            return False
-        self._count_as_pending(live)
-        pieces = await self._user_handle(raw)
+        assert self._code.handle
+        pieces, buffer = await self._code.handle(exchange.raw), exchange.buffer
         if pieces is None:
             return False
-        live.buffer.whole = False
+        buffer.whole = False
         async for piece in pieces:
-            if data := live.answer(piece):
-                self._pacer.write(live.buffer, data)
-                if live.buffer.unsent > limits.UNSENT_BYTES + len(data):
+            if data := exchange.answer(piece):
+                self._pacer.write(buffer, data)
+                if buffer.unsent > limits.UNSENT_BYTES + len(data):
                     raise RequestError("the client stopped reading its stream", CLOSED)
         return True
 
-    async def _decode(self, live: LiveRequest) -> Control | None:
-        if live.is_large:  # an abort is small, so a large body can get its 429 undecoded
-            self._count_as_pending(live)
-        return await self._workers.admission.run(
-            live.reader.decode, self._may_split, on_thread=live.is_large
-        )
+    async def _serve_lines(self, exchange: Exchange, caller: Caller, tenant: str) -> Reply:
+        async def serve_line(raw: RawRequest) -> tuple[RequestError | None, bytes]:
+            done = asyncio.Event()
+            buffer = ReplyBuffer(lambda buffer: done.set() if buffer.done else None)
+            line = self.submit(raw, buffer, caller)
+            try:
+                await done.wait()
+            finally:
+                line.stop(RequestError("the rest of its JSON Lines body has ended", CLOSED))
+            return buffer.error, buffer.error_body or buffer.take(buffer.written)[0]
 
-    def _identify(self, live: LiveRequest) -> None:
-        if live.envelope.session:
-            self._controls.sessions.check(live.envelope.session)
-        self._intake.identify(live)
-        self._count_as_pending(live)
+        lane = self._pool.sized(len(exchange.raw.body))
+        requests = await lane.run(tenant, bodies.requests_in_lines, exchange.raw, exchange.id)
+        replies = await lines.LineRunner(serve_line, requests, 2 * self.batch_size).run()
+        return await lane.run(tenant, lines.joined, replies)
 
-    def _count_as_pending(self, live: LiveRequest, sequences: int = 0) -> None:
-        if self.watchdog.failure:
-            raise RequestError(self.watchdog.failure.message, 503)
-        self._pending.count(live, sequences)
+    def _abort(self, caller: Caller, target: str) -> tuple[int, int]:
+        error = RequestError("the request was aborted by its id", CLOSED)
+        requests = sequences = 0
+        for other in list(self.exchanges):
+            is_own = other.caller is not None and other.context.tenant == caller.tenant
+            is_named = target in (other.id, other.body_id)
+            if (
+                is_own
+                and is_named
+                and other.task is not asyncio.current_task()
+                and other.stop(error)
+            ):
+                requests += 1
+                sequences += sum(not output.finished for output in other.outputs)
+        return requests, sequences
 
-    async def _tokenize(self, live: LiveRequest, job: TokenizeJob) -> bytes:
-        assert live.renderer
-        (adapter,), render = live.adapters_for(1), live.renderer.end
-        live.set_headers(live.renderer.content_type)
-        pool = await self._fetch_media(job)
-        return await pool.run(lambda: render([self._admission.tokenize(job, adapter)]))
-
-    async def _fetch_media(self, job: GenerateJob) -> Pool:
-        """Return the threads on which the job's prompt is then to be prepared."""
-        if media := job.media:
-            await self._media.fetch(media)
-        return self._workers.media if media else self._workers.admission
-
-    async def _admit(self, live: LiveRequest, job: Job) -> None:
-        if job.timeout and job.timeout < (self.settings.request_timeout or math.inf):
-            live.expire_after(job.timeout)
-        most = limits.POOLED_PROMPTS if isinstance(job, PoolJob) else limits.SEQUENCES
-        self._count_as_pending(live, min(job.sequences, most))
-        adapters = live.adapters_for(len(job.prompts))
-        if isinstance(job, PoolJob):
-            live.generations = await self._admit_pooling(live, job, adapters)
+    def _failure(self, exchange: Exchange, task: "asyncio.Task[bytes]") -> RequestError | None:
+        if task.cancelled():
+            error: BaseException | None = exchange.stopped_by
+            error = error or RequestError("the server is shutting down", 503)
         else:
-            live.generations = await self._admit_generation(live, job, adapters)
-            await self._constraints.check(live.generations[0].sequence.constraint, live.tenant)
-
-    async def _admit_generation(
-        self, live: LiveRequest, job: GenerateJob, adapters: list[Adapter | None]
-    ) -> list[Generation]:
-        hook = live.code.logits_hook if live.code else None
-
-        def admit() -> list[Generation]:
-            admitted = self._admission.admit(job, live.envelope, live.context, adapters, hook)
-            vocabulary = self._admission.vocabulary
-            return [Generation(index, each, vocabulary) for index, each in enumerate(admitted)]
-
-        if not isinstance(job.prompts[0], Conversation):
-            return await self._workers.admission.run(admit, on_thread=live.is_large)
-        pool = await self._fetch_media(job)
-        return await pool.run(admit)
-
-    async def _admit_pooling(
-        self, live: LiveRequest, job: PoolJob, adapters: list[Adapter | None]
-    ) -> list[Pooling]:
-        def admit() -> list[Pooling]:
-            sequences = self._admission.pooling.admit(job, live.envelope, live.context, adapters)
-            vocabulary = self._admission.vocabulary
-            runs = [Pooling(index, each, job, vocabulary) for index, each in enumerate(sequences)]
-            # Prompts of like length then reach the engine together, and need little padding.
-            return sorted(runs, key=lambda run: -run.sequence.prompt_length)
-
-        return await self._workers.admission.run(admit)
-
-    async def _generate(self, live: LiveRequest) -> None:
-        """Run every sequence to its end. If one fails, the others are aborted."""
-        assert live.renderer
-        live.set_headers(live.renderer.content_type)
-        live.buffer.whole = not live.renderer.streams
-        emit = self._emitter(live, live.renderer) if live.renderer.wants_every_token else None
-        if len(live.generations) == 1:
-            return await self._run_sequence(live, live.generations[0], emit)
-        tasks: list[asyncio.Task[None]] = []
-        try:
-            for generation in live.generations:
-                tasks.append(self._loop.create_task(self._run_sequence(live, generation, emit)))
-                await asyncio.sleep(0)  # so that starting many does not hold up other streams
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
-            for task in done:
-                task.result()
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-
-    async def _run_sequence(
-        self, live: LiveRequest, generation: Generation | Pooling, emit: Emit | None
-    ) -> None:
-        entry = live.adapters[generation.output.prompt.index % len(live.adapters)]
-        async with self.scheduler.place(generation.sequence, live.tenant, entry) as tenant:
-            await generation.run(self.engine, self.watchdog.progress, tenant, emit)
-
-    def _emitter(self, live: LiveRequest, renderer: Renderer) -> Emit:
-        buffer, record, write = live.buffer, renderer.record, self._pacer.write
-
-        def emit(output: Output, events: Events) -> None:
-            if live.stopped_by:  # a step may arrive before the cancellation does
-                raise live.stopped_by
-            if data := record(output, events):
-                write(buffer, data)
-                if len(buffer.chunks) > 64 and buffer.unsent > limits.UNSENT_BYTES:
-                    raise RequestError("the client stopped reading its stream", CLOSED)
-
-        return emit
-
-    async def _render_end(self, live: LiveRequest) -> bytes:
-        assert live.renderer
-        outputs = live.outputs
-        scored = sum(len(output.tops) + len(output.prompt.logprobs or ()) for output in outputs)
-        large = scored > 256 or len(outputs) > 8 or len(outputs[0].ids) > 2048
-        on_thread = large and not live.renderer.streams
-        return await self._workers.admission.run(live.renderer.end, outputs, on_thread=on_thread)
-
-    def _failure(self, live: LiveRequest, task: "asyncio.Task[bytes]") -> RequestError | None:
-        error = task.exception() if not task.cancelled() else live.stopped_by
-        if task.cancelled() and error is None:
-            return RequestError("the server is shutting down", 503)
+            error = task.exception()
         if isinstance(error, EngineDeadError):
             self.watchdog.declare(error)
         if error is None:
             return None
         if isinstance(error, RequestError):
-            return error.for_caller(live.spellings)
+            return error.for_caller(exchange.spellings)
         logs.about_request("unexpected failure", error)
         return RequestError(f"internal error: {describe(error)}", 500)
 
-    def _finish(self, live: LiveRequest, task: "asyncio.Task[bytes]") -> None:
-        CURRENT.set(live.context)
-        self._live.discard(live)
-        self._pending.remove(live)
-        error = self._failure(live, task)
-        outcome = live.outcome(error, self.settings.log_prompts)
-        outcome.adapter_is_gone = any(e and not self.adapters.knows(e.name) for e in live.adapters)
-        if error and self.settings.legacy_error_status and error.status not in _KEEPS_ITS_STATUS:
+    def _hold_reply(self, exchange: Exchange, last: bytes) -> RequestError | None:
+        """Count a reply that its client may be slow to read, until the host calls `leave`."""
+        try:
+            if exchange.on_dropped:
+                size = exchange.buffer.unsent + len(last)
+                self.pending.hold_bytes(exchange.tenant or UNKNOWN_TENANT, exchange, size)
+        except RequestError as error:
+            return error
+        return None
+
+    def _finish(self, exchange: Exchange, task: "asyncio.Task[bytes]") -> None:
+        CURRENT.set(exchange.context)
+        self.exchanges.discard(exchange)
+        self.pending.leave(exchange)
+        try:
+            error = self._failure(exchange, task) or self._hold_reply(exchange, task.result())
+            outcome = outcome_of(exchange, error, self.settings.log_prompts)
+            if error:
+                self._send_error(exchange, error)
+            else:
+                exchange.buffer.close(task.result())
+        finally:
+            if not exchange.buffer.done:
+                exchange.buffer.refuse(RequestError("internal error while writing the reply", 500))
+            exchange.lease.release()
+            exchange.forget()
+        used = outcome.usage.prompt_tokens + outcome.usage.output_tokens
+        if exchange.tenant:
+            self.pending.rates.charge(exchange.tenant, used - exchange.prepaid_tokens)
+        # A line that meets a 429 is sent again, so no caller sees that.
+        if used or not (exchange.raw.is_line and outcome.status == 429):
+            self.recorder.record(outcome)
+
+    def _send_error(self, exchange: Exchange, error: RequestError) -> None:
+        if self.settings.legacy_error_status and error.status not in RETRYABLE:
             error.status = 424
-        if error is None:
-            live.buffer.close(task.result())
-        elif live.buffer.written:
-            render = live.renderer.error if live.renderer else live.reader.error_body
-            live.buffer.close(render(error))
-        else:
-            live.set_headers()
-            live.buffer.refuse(error, live.reader.error_body(error))
-        self._intake.release(live)
-        live.forget()
-        self.recorder.record(outcome)
+        buffer = exchange.buffer
+        if buffer.written and exchange.renderer:
+            return buffer.close(exchange.renderer.error(error))
+        body = self.dialects.request_error_body(exchange.raw, error, exchange.body_id)
+        if buffer.written:
+            return buffer.close(body)
+        exchange.set_headers()
+        buffer.refuse(error, body)

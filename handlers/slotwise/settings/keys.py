@@ -84,6 +84,7 @@ DEAD = {
         BUILD_TIME,
     ),
     **_each(NEURON, "Neuron is not supported"),
+    "priority_scope": "a priority always orders only its own tenant's requests; remove it",
     "stream_tool_calls": "a call's arguments always stream; remove it",
     "use_adapter_chat_template": "an adapter's own template always applies; remove it",
     "adapters": "adapters load from the model directory's adapters/ folder; remove it",

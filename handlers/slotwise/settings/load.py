@@ -54,7 +54,7 @@ def _fit_to_djls_gpus(resolution: Resolution) -> None:
         return
     if not _wrote_tensor_degree(resolution):
         # DJL counted every GPU into it, and knows nothing of replicas or of vLLM's spellings.
-        settings.tensor_parallel_degree = None
+        resolution.settings = settings.changed(tensor_parallel_degree=None)
     elif "option.tensor_parallel_size" not in resolution.entries and (
         hidden := parallel.hidden_by_djl(layout, len(visible.split(",")))
     ):
@@ -79,7 +79,8 @@ def from_djl(properties: Mapping[str, Any], asynchronous: bool) -> Settings:
     )
     settings = resolution.settings
     if "max_rolling_batch_size" not in resolution.given:
-        settings.max_rolling_batch_size = 32  # what Java's loop uses when nothing filled it in
+        # That is what Java's loop uses when nothing filled it in.
+        resolution.settings = settings.changed(max_rolling_batch_size=32)
     _fit_to_djls_gpus(resolution)
     ranks = os.environ.get("OMPI_COMM_WORLD_SIZE", "1")
     if ranks != "1":

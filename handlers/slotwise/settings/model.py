@@ -143,8 +143,11 @@ class Options(BaseModel):
     tenant_max_pending: _PerTenant = _about(
         None, "A tenant's sequences running or waiting before a 429, written the same way."
     )
-    priority_scope: Annotated[Literal["global", "tenant"], _Lower] = _about(
-        "global", "`tenant` lets a request's `priority` order only its own tenant's requests."
+    tenant_tokens_per_minute: _PerTenant = _about(
+        None, "A tenant's prompt and output tokens a minute before a 429, written the same way."
+    )
+    share_prefix_cache: bool = _about(
+        False, "Let tenants hit one another's cached prompts, and so learn of them."
     )
 
     served_model_name: str = _about("lmi", "Names of the base model, comma- or space-separated.")
@@ -175,7 +178,7 @@ class Options(BaseModel):
         None, "Hosts, comma-separated, that pictures may be fetched from. Unset, none."
     )
     allowed_local_media_path: str | None = _about(
-        None, "The folder that `file:` addresses may be in. Unset, none."
+        None, "The folder that `file:` URLs may be in. Unset, none."
     )
     max_media_items: _Count = _about(32, "Pictures, sounds and videos in one request.")
     max_media_bytes: _Count = _about(48 << 20, "The size of their files together.")
@@ -215,6 +218,9 @@ class Options(BaseModel):
     max_pending_requests: _Count = _about(2048, "Requests running or waiting before a 429.")
     max_pending_sequences: _Count = _about(16384, "The same bound on their sequences.")
     max_request_bytes: _Count = _about(64 << 20, "The largest body.")
+    max_held_bytes: _Count = _about(
+        1 << 30, "Large bodies and unread replies, together. At least 8 times the largest body."
+    )
     stall_timeout: float = _about(
         120, "Seconds with work but no token before the engine counts as dead; 0 is never.", ge=0
     )
@@ -225,7 +231,7 @@ class Options(BaseModel):
         None, "Native host: the bearer token for every route but `/ping`, `/health` and the page."
     )
     admin_key: SecretStr | None = _about(
-        None, "Native host: the bearer token for `/adapters` and `/batch`, in place of `api_key`."
+        None, "Native host: the bearer token for `/adapters`, `/batch` and `/metrics`."
     )
     allowed_origins: Annotated[str | None, AfterValidator(_word_list)] = _about(
         None, "Native host: origins, comma-separated, whose web pages may call it (CORS)."
@@ -259,12 +265,17 @@ class TorchOptions(BaseModel):
 class Settings(Options):
     """The options, with what follows from them and from where the handler runs."""
 
+    model_config = ConfigDict(frozen=True)
+
     mode: Mode = "async"
     engine: EngineName = "torch"
     model_dir: Path = Path()
     engine_args: dict[str, str] = Field(default_factory=dict, repr=False)
     properties: dict[str, str] = Field(default_factory=dict, repr=False)  # for model.py's handle
     peft_folder: Path | None = None  # the adapter that option.model_id named; see `peft.py`
+
+    def changed(self, **values: Any) -> "Settings":
+        return self.model_copy(update=values)
 
     @property
     def reply_style(self) -> ReplyStyle:

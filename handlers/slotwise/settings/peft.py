@@ -10,10 +10,10 @@ from slotwise.settings.model import Settings
 ADAPTER_CONFIG = "adapter_config.json"
 
 
-def serve_on_its_base(settings: Settings, folder: Path) -> None:
+def serve_on_its_base(settings: Settings, folder: Path) -> Settings:
     """Point the settings at the base model, if `folder` holds an adapter and no model."""
     if not os.path.isfile(folder / ADAPTER_CONFIG) or os.path.exists(folder / "config.json"):
-        return
+        return settings
     what = "option.model_id is a PEFT adapter"
     try:
         config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
@@ -26,7 +26,11 @@ def serve_on_its_base(settings: Settings, folder: Path) -> None:
         raise LoadError(f"{what} that does not name its base; {advice}")
     if settings.enable_lora:
         raise LoadError(f"{what}, so other adapters cannot be served with it; {advice}")
-    settings.peft_folder, settings.model_id = folder, base
-    settings.revision = config.get("revision")
-    settings.enable_lora, settings.max_loras = True, 1
-    settings.max_lora_rank = max(rank, settings.max_lora_rank)
+    return settings.changed(
+        peft_folder=folder,
+        model_id=base,
+        revision=config.get("revision"),
+        enable_lora=True,
+        max_loras=1,
+        max_lora_rank=max(rank, settings.max_lora_rank),
+    )

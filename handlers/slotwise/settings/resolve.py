@@ -269,7 +269,7 @@ def _check_task(resolution: Resolution) -> None:
     if settings.engine == "trtllm":
         findings.error(given["task"], f"{given['task']} needs the vllm or the torch engine")
     if "max_rolling_batch_size" not in given and not settings.max_num_seqs:
-        settings.max_num_seqs = _POOLED_BATCH
+        resolution.settings = settings.changed(max_num_seqs=_POOLED_BATCH)
 
 
 def _check_hosts(resolution: Resolution) -> None:
@@ -317,16 +317,16 @@ def resolve(
     )
     given = resolver.given
     if "max_rolling_batch_size" not in given and decision.batch_name in ("vllm", "trtllm"):
-        settings.max_rolling_batch_size = 256
+        settings = settings.changed(max_rolling_batch_size=256)
     if "enable_lora" not in given and (settings.adapter_store or find_adapters(model_dir)):
-        settings.enable_lora = True
-    resolution = Resolution(settings, decision, findings, entries, given)
+        settings = settings.changed(enable_lora=True)
     try:
-        peft.serve_on_its_base(settings, Path(settings.model))
+        settings = peft.serve_on_its_base(settings, Path(settings.model))
     except LoadError as error:
         findings.error(given.get("model_id"), str(error))
+    resolution = Resolution(settings, decision, findings, entries, given)
     _check_together(resolution)
     _check_task(resolution)
     _check_hosts(resolution)
-    refusals.check_engine_keys(settings, given, findings)
+    refusals.check_engine_keys(resolution.settings, given, findings)
     return resolution

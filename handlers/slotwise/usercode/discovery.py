@@ -20,6 +20,8 @@ _IMPORTING = threading.Lock()
 _USE_HOOKS = "move it into @slotwise.on_request and @slotwise.on_reply functions"
 _SCRIPT_FUNCTIONS = ("model_fn", "input_fn", "predict_fn", "output_fn")
 _ARGUMENTS = {
+    "on_caller": "(headers)",
+    "on_finish": "(usage)",
     "on_request": "(body)",
     "on_reply": "(record)",
     "logits_processor": "(generated_ids, logits)",
@@ -74,6 +76,9 @@ def discover_for_adapter(folder: Path) -> dict[str, Function]:
 def check_adapter_roles(roles: Collection[str]) -> None:
     if "handle" in roles:
         raise LoadError(f"an adapter's model.py cannot define handle; {_USE_HOOKS}")
+    for role in ("on_caller", "on_finish"):
+        if role in roles:
+            raise LoadError(f"an adapter's model.py cannot define {role}; move it to the model's")
 
 
 def _role(name: str, function: Function, named_formatter: str | None) -> str | None:

@@ -7,7 +7,7 @@ from slotwise.common.errors import LoadError
 from slotwise.common.logs import log
 from slotwise.dialects.registry import DialectRegistry
 from slotwise.protocol.dialect import UserCode
-from slotwise.protocol.engine import EngineInfo
+from slotwise.protocol.engine import Engine
 from slotwise.settings.model import Settings
 from slotwise.usercode import djl_classes, rolling, wrappers
 from slotwise.usercode.discovery import (
@@ -26,11 +26,11 @@ class CodeLoader:
     def __init__(
         self,
         settings: Settings,
-        info: EngineInfo,
+        engine: Engine,
         dialects: DialectRegistry,
         adapter_names: Callable[[], list[str]],
     ) -> None:
-        self._settings, self._info, self._dialects = settings, info, dialects
+        self._settings, self._engine, self._dialects = settings, engine, dialects
         self._adapter_names = adapter_names
 
     def __call__(self, folder: Path) -> UserCode | None:
@@ -58,13 +58,16 @@ class CodeLoader:
     def build(self, found: dict[str, Function]) -> UserCode | None:
         if not found:
             return None
-        settings, info, dialects = self._settings, self._info, self._dialects
+        settings, info, dialects = self._settings, self._engine.info, self._dialects
         # LMI drops unknown fields, and formatters have come to carry their own in them.
         code = UserCode(lenient="input_formatter" in found or "output_formatter" in found)
         if function := found.get("handle"):
             if not djl_classes.available():
                 raise LoadError("model.py's handle needs djl_python, which only DJL provides")
             code.handle = OwnHandle(function)
+        if function := found.get("on_caller"):
+            code.identify = wrappers.identifier(function)
+        code.on_finish = found.get("on_finish")
         if function := found.get("on_request"):
             code.rewrite = wrappers.rewriter(function)
         if function := found.get("input_formatter"):
@@ -86,7 +89,7 @@ class CodeLoader:
                     )
                 code.parse = rolling.with_formatter(dialects, function, settings, info)
             else:
-                code.parse = wrappers.with_async_formatter(dialects, function, info)
+                code.parse = wrappers.with_async_formatter(dialects, function, self._engine)
         if function := found.get("logits_processor"):
             code.logits_hook = guarded(function, 500)
         return code

@@ -1,19 +1,22 @@
 """Applies Slotwise's hooks and LMI's async formatters. Neither needs djl_python."""
 
+import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import orjson
 
+from slotwise.common import limits, logs
 from slotwise.common.checks import anything, boolean
-from slotwise.common.errors import RequestError
+from slotwise.common.context import Caller
+from slotwise.common.errors import Refuse, RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.fields import Fields
 from slotwise.dialects.lmi.dialect import LmiDialect
 from slotwise.dialects.registry import DialectRegistry
 from slotwise.protocol.dialect import Parsed, RawRequest
-from slotwise.protocol.engine import EngineInfo
+from slotwise.protocol.engine import Engine
 from slotwise.usercode.discovery import Function
 from slotwise.usercode.guard import guarded
 from slotwise.wire.framing import Framing, spaced
@@ -32,6 +35,35 @@ def rewriter(function: Function, **offered: Any) -> Callable[[RawRequest, Any], 
         return as_wire_values(body)
 
     return rewrite
+
+
+def identifier(function: Function) -> Callable[[Mapping[str, str]], Caller]:
+    """Whatever is not clearly a Caller refuses the request. Its reason goes only to the log."""
+
+    def identify(headers: Mapping[str, str]) -> Caller:
+        try:
+            return _checked_caller(function(headers))
+        except Refuse as refusal:
+            raise copy.copy(refusal) from None
+        except (Exception, SystemExit) as error:
+            logs.about_request("model.py's on_caller hook failed", error)
+            raise RequestError("model.py's on_caller hook failed; the log says why", 500) from None
+
+    return identify
+
+
+def _checked_caller(caller: Any) -> Caller:
+    if not isinstance(caller, Caller):
+        raise TypeError(f"it must return a slotwise.Caller, not {type(caller).__name__}")
+    tenant = None if caller.tenant is None else str(caller.tenant)
+    if tenant is not None and not 0 < len(tenant) <= limits.ID_LENGTH:
+        raise ValueError(f"Caller.tenant must have 1 to {limits.ID_LENGTH} characters")
+    if caller.adapters is None:
+        return Caller(tenant)
+    names = frozenset(caller.adapters)
+    if isinstance(caller.adapters, str) or not all(isinstance(name, str) for name in names):
+        raise TypeError("Caller.adapters must be a list of names")
+    return Caller(tenant, names)
 
 
 def as_wire_values(body: Json) -> Json:
@@ -114,10 +146,12 @@ def _as_completion(body: Json) -> Json:
     return restated
 
 
-def with_async_formatter(dialects: DialectRegistry, function: Function, info: EngineInfo) -> Parse:
+def with_async_formatter(dialects: DialectRegistry, function: Function, engine: Engine) -> Parse:
     """The formatter gets vLLM's response, or each raw SSE chunk, and its result is final."""
     formatter = guarded(function, 500)
-    as_object = info.response_object or _response
+
+    def as_object(reply: Json) -> Any:
+        return engine.response_object(reply) or _response(reply)
 
     def final(result: Any) -> bytes:
         if hasattr(result, "model_dump_json"):

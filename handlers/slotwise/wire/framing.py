@@ -9,7 +9,7 @@ import orjson
 from slotwise.protocol.dialect import RawRequest
 
 JSON = "application/json"
-_NO_CHANCE = -9999.0  # JSON has no minus infinity; this is vLLM's stand-in for it
+_LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity; this is vLLM's stand-in for it
 # Legal in JSON, but Python's and JavaScript's line splitters would cut a record at them.
 _LINE_BREAKS = [(c.encode(), b"\\u%04x" % ord(c)) for c in "\x85\u2028\u2029"]
 _READS_ONLY_SSE = ("openai/", "hf_hub/", "huggingface_hub", "aiperf")
@@ -29,11 +29,12 @@ def compact(value: Any) -> bytes:
 
 def spaced(value: Any) -> bytes:
     """Write JSON as LMI does, with a blank after each comma and colon. Some clients match on it."""
-    return _on_one_line(_spaced(value).encode())
+    text = _spaced(value)
+    return text.encode() if text.isascii() else _on_one_line(text.encode())
 
 
 def finite(logprob: float | None) -> float | None:
-    return logprob if logprob is None or math.isfinite(logprob) else _NO_CHANCE
+    return logprob if logprob is None or math.isfinite(logprob) else _LOWEST_LOGPROB
 
 
 class Framing:

@@ -32,6 +32,8 @@ def check_json(data: bytes | bytearray) -> None:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     if _more_than(data, b"[{", limits.JSON_CONTAINERS):
         raise RequestError(f"the JSON has more than {limits.JSON_CONTAINERS} lists and objects")
+    if _more_than(data, b":", limits.JSON_KEYS):
+        raise RequestError(f"the JSON has more than {limits.JSON_KEYS} keys")
     if _more_than(data, b",:", limits.JSON_VALUES):
         raise RequestError(f"the JSON has more than {limits.JSON_VALUES} values")
 

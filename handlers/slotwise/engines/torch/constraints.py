@@ -3,6 +3,7 @@
 import functools
 import json
 import time
+import weakref
 from collections.abc import Collection
 from typing import Any
 
@@ -61,6 +62,7 @@ class ConstraintCompiler:
     def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._hf_tokenizer, self._eos_ids = tokenizer, sorted(eos_ids)
         self._vocab_size = max(vocab_size, len(tokenizer))
+        self._compiled: weakref.WeakKeyDictionary[Constraint, Any] = weakref.WeakKeyDictionary()
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -69,7 +71,12 @@ class ConstraintCompiler:
         return llguidance.hf.from_tokenizer(self._hf_tokenizer, self._vocab_size, self._eos_ids)
 
     def compile(self, constraint: Constraint) -> Matcher:
-        """It may take a while, so call it off the event loop."""
+        """The first call for a constraint may take a while, so call it off the event loop."""
+        if constraint not in self._compiled:
+            self._compiled[constraint] = self._compile(constraint)
+        return Matcher(self._compiled[constraint].deep_copy(), constraint.source)
+
+    def _compile(self, constraint: Constraint) -> Any:
         from llguidance import LLMatcher, grammar_from
 
         for name in ("structural_tag", "disable_additional_properties"):
@@ -91,10 +98,10 @@ class ConstraintCompiler:
             else:
                 kind: Any = constraint.kind
                 grammar = grammar_from(kind, constraint.value)
-            matcher = Matcher(LLMatcher(self._tokenizer, grammar, log_level=0), constraint.source)
+            matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
         except ValueError as error:
             raise RequestError(
                 f"{constraint.source} cannot be used: {error}", param=constraint.source
             ) from None
-        matcher.check()
+        Matcher(matcher, constraint.source).check()
         return matcher

@@ -44,8 +44,8 @@ def _info(model: Model) -> EngineInfo:
 class TorchEngine(ThreadedEngine[Batch]):
     def _load(self, settings: Settings, options: TorchOptions) -> None:
         model = Model(settings, options)
-        self.info = info = _info(model)
-        vision.add_to(info, settings, options, model)
+        info, self.render_chat = vision.with_pictures(_info(model), settings, options, model)
+        self.info = info
         self._dtype = model.module.dtype
         self._constraints = ConstraintCompiler(info.tokenizer, info.vocab_size, info.eos_ids)
         self._caches_prefixes = options.enable_prefix_caching
@@ -55,6 +55,12 @@ class TorchEngine(ThreadedEngine[Batch]):
             settings.batch_size,
             options.max_num_batched_tokens or (256 if model.device.type == "cpu" else 2048),
         )
+
+    def check(self, sequence: Sequence) -> None:
+        if sequence.constraint:
+            self._constraints.compile(sequence.constraint)
+        if sequence.embeds:
+            to_torch(sequence.embeds, self._dtype)
 
     def _row(self, sequence: Sequence, inbox: Inbox) -> Row:
         matcher = self._constraints.compile(sequence.constraint) if sequence.constraint else None
@@ -66,7 +72,8 @@ class TorchEngine(ThreadedEngine[Batch]):
     async def generate(self, sequence: Sequence, sink: Sink) -> None:
         await self.check_health()
         prepare = functools.partial(self._row, sequence, Inbox(sink))
-        slow = sequence.constraint or sequence.embeds or sequence.media
+        ngram_size = sequence.sampling.no_repeat_ngram_size
+        slow = sequence.constraint or sequence.embeds or sequence.media or ngram_size
         row = await asyncio.to_thread(prepare) if slow else prepare()
         self._commands.put(functools.partial(self.batch.add, row))
         try:

@@ -20,7 +20,7 @@ from slotwise.engines.sentence.info import vet_adapter
 from slotwise.engines.torch.encoder import Encoder, Row
 from slotwise.engines.torch.lora import Lora
 from slotwise.engines.torch.thread import Outbox, ThreadedEngine
-from slotwise.protocol.engine import EngineInfo, Sequence, Sink
+from slotwise.protocol.engine import Adapter, EngineInfo, Sequence, Sink
 from slotwise.settings.model import Settings, TorchOptions
 
 # The share of a batch that may be padding. A GPU gains more from a large batch than padding costs.
@@ -133,9 +133,13 @@ class PoolingEngine(ThreadedEngine[PoolBatch]):
             options=dict.fromkeys(("priority", "cache_salt")),
             model_config=encoder.config.to_dict(),
             pooling=encoder.pooling,
-            vet_adapter=functools.partial(vet_adapter, settings, encoder.pooling),
         )
+        self._settings = settings
         self.batch = PoolBatch(encoder, settings.batch_size, options.max_num_batched_tokens)
+
+    def vet_adapter(self, adapter: Adapter) -> None:
+        assert self.info.pooling
+        vet_adapter(self._settings, self.info.pooling, adapter)
 
     async def generate(self, sequence: Sequence, sink: Sink) -> None:
         raise RequestError("this model does not generate text; see option.task")

@@ -8,6 +8,7 @@ import torch
 from slotwise.common.context import CURRENT
 from slotwise.common.errors import RequestError
 from slotwise.engines.torch.constraints import Matcher
+from slotwise.engines.torch.ngrams import Ngrams
 from slotwise.engines.torch.transfer import upload
 from slotwise.protocol.engine import EngineFinish, Sequence
 
@@ -50,9 +51,11 @@ class Sampler:
         self.adjusts = bool(adjusting or matcher or sequence.logits_hook)
         self.is_greedy = sampling.temperature < _COLDEST
         self.logprobs = sequence.logprobs
+        size = sampling.no_repeat_ngram_size
+        self._ngrams = Ngrams(size, sequence.token_ids) if size else None
 
     def generator(self, device: torch.device) -> torch.Generator | None:
-        """Return its own source of chance, if it has a seed."""
+        """Return its own random generator, if it has a seed."""
         if self._generator is None and self.sampling.seed is not None:
             self._generator = torch.Generator(device).manual_seed(self.sampling.seed)
         return self._generator
@@ -60,6 +63,8 @@ class Sampler:
     def accept(self, token: int) -> EngineFinish | None:
         """Record the token, and return why the sequence ends with it, if it does."""
         self.generated.append(token)
+        if self._ngrams:
+            self._ngrams.add(token)
         if token in self._ends or (self._matcher and self._matcher.accept(token)):
             return "stop"
         return "length" if len(self.generated) >= self._sequence.max_tokens else None
@@ -72,15 +77,12 @@ class Sampler:
         for *start, last in sampling.bad_word_ids:
             if not start or generated[-len(start) :] == start:
                 banned.append(last)
-        if size := sampling.no_repeat_ngram_size:
-            seen = self._sequence.token_ids + generated
-            start = seen[len(seen) - size + 1 :]
-            ends = range(size - 1, len(seen))
-            banned += [seen[end] for end in ends if seen[end - size + 1 : end] == start]
+        if self._ngrams:
+            banned += self._ngrams.banned()
         return banned
 
     def adjust(self, logits: torch.Tensor) -> None:
-        """Apply this row's biases, penalties and bans in place, without waiting for the device."""
+        """Apply this row's biases, penalties and bans in place, without a device sync."""
         sampling, sequence, device = self.sampling, self._sequence, logits.device
         if bias := sampling.logit_bias:
             logits[upload(list(bias), device)] += upload(list(bias.values()), device, logits.dtype)

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import queue
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import abc
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -16,7 +16,7 @@ from slotwise.common.errors import EngineDeadError, RequestError, describe
 from slotwise.common.logs import log
 from slotwise.engines.torch.cores import ThreadCount
 from slotwise.engines.torch.lora import Lora
-from slotwise.protocol.engine import Adapter, EngineInfo
+from slotwise.protocol.engine import Adapter, Engine
 from slotwise.settings.model import Settings, TorchOptions
 
 Outbox = list[tuple[Any, Any]]  # receivers on the event loop, each with an item for its `put`
@@ -45,8 +45,7 @@ def _deliver(outbox: Outbox) -> None:
         receiver.put(item)
 
 
-class ThreadedEngine(ABC, Generic[W]):
-    info: EngineInfo
+class ThreadedEngine(Engine, Generic[W]):
     batch: W
 
     def __init__(self, settings: Settings) -> None:
@@ -68,7 +67,7 @@ class ThreadedEngine(ABC, Generic[W]):
         try:
             threads = ThreadCount()
             self._load(settings, TorchOptions.model_validate(settings.engine_args))
-            self.info.layers = self.batch.lora
+            self.layers = self.batch.lora
         except BaseException as error:
             return self.loaded.set_exception(error)
         self.loaded.set_result(None)
@@ -109,9 +108,6 @@ class ThreadedEngine(ABC, Generic[W]):
     async def check_health(self) -> None:
         if self._failure:
             raise EngineDeadError(self._failure)
-
-    async def is_working(self) -> bool:
-        return False  # it reports each chunk of a prefill, so silence means that it is stuck
 
     async def close(self) -> None:
         self._commands.put(None)

@@ -5,8 +5,10 @@ stopped just before its language model runs, and those embeddings are prefilled 
 That is right only if the language model is given nothing else, which each request checks.
 """
 
+import copy
+import dataclasses
 import hashlib
-import threading
+import queue
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from slotwise.common.errors import LoadError, RequestError, UnrenderableError, d
 from slotwise.common.logs import log
 from slotwise.engines.torch.model import Model, loading
 from slotwise.protocol.chat import Conversation, PrintChat
-from slotwise.protocol.engine import EngineInfo, RenderedChat
+from slotwise.protocol.engine import EngineInfo, RenderChat, RenderedChat
 from slotwise.settings.model import Settings, TorchOptions
 from slotwise.settings.refusals import most_pictures
 
@@ -27,27 +29,36 @@ _UNLIMITED = 1 << 20
 class _PictureRenderer:
     def __init__(self, processor: Any) -> None:
         self._processor = processor
-        self._lock = threading.Lock()  # the processor reconfigures its tokenizer on each call
+        # A processor reconfigures its tokenizer on each call, so each thread needs a copy.
+        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._idle.put(copy.deepcopy(processor))
 
     def __call__(self, chat: Conversation, print_chat: PrintChat) -> RenderedChat:
         pictures, prompt = [part.image for part in chat.media], print_chat(chat)
         try:
-            with self._lock:
-                inputs = self._processor(
-                    text=[prompt],
-                    images=[pictures],
-                    add_special_tokens=chat.add_special_tokens,
-                    return_tensors="pt",
-                )
+            processor = self._idle.get_nowait()
+        except queue.Empty:
+            processor = copy.deepcopy(self._processor)
+        try:
+            inputs = processor(
+                text=[prompt],
+                images=[pictures],
+                add_special_tokens=chat.add_special_tokens,
+                return_tensors="pt",
+            )
         except Exception as error:  # each processor raises what it likes
             raise UnrenderableError(error, "the model's processor") from None
+        finally:
+            self._idle.put(processor)
         return RenderedChat(inputs["input_ids"][0].tolist(), media=inputs)
 
 
-def add_to(info: EngineInfo, settings: Settings, options: TorchOptions, model: Model) -> None:
+def with_pictures(
+    info: EngineInfo, settings: Settings, options: TorchOptions, model: Model
+) -> tuple[EngineInfo, RenderChat | None]:
     """Let chats have pictures, if the model takes them. Otherwise say why it does not."""
     if model.text_config is model.config:
-        return
+        return info, None
     refusals = {
         kind: f"the torch engine takes no {kind}; {_USE_VLLM}" for kind in ("audio", "video")
     }
@@ -62,12 +73,15 @@ def add_to(info: EngineInfo, settings: Settings, options: TorchOptions, model: M
         reason = str(error.__cause__ or error) if isinstance(error, LoadError) else describe(error)
         refusals["image"] = " ".join(reason.split())
         log.warning("pictures are refused: %s", refusals["image"])
-    else:
-        info.chat_template = processor.chat_template
-        info.render_chat = _PictureRenderer(processor)
-        most = most_pictures(options.limit_mm_per_prompt)
-        info.media = {"image": _UNLIMITED if most is None else most}
-    info.refusals = {**info.refusals, **refusals}
+        return dataclasses.replace(info, refusals={**info.refusals, **refusals}), None
+    limit = most_pictures(options.limit_mm_per_prompt)
+    info = dataclasses.replace(
+        info,
+        chat_template=processor.chat_template,
+        media={"image": _UNLIMITED if limit is None else limit},
+        refusals={**info.refusals, **refusals},
+    )
+    return info, _PictureRenderer(processor)
 
 
 def digest(inputs: Any) -> bytes | None:

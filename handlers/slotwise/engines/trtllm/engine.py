@@ -16,7 +16,7 @@ from slotwise.common.errors import EngineDeadError, LoadError, RequestError, des
 from slotwise.common.types import Json
 from slotwise.engines.base import Inbox, accepted, end_tokens
 from slotwise.engines.trtllm import arguments, compat, parts, prompt_scores, sampling
-from slotwise.protocol.engine import Adapter, EngineInfo, Sequence, Sink, Step
+from slotwise.protocol.engine import Adapter, Engine, EngineInfo, Sequence, Sink, Step
 from slotwise.protocol.events import RankedLogprobs
 from slotwise.settings.model import Settings
 
@@ -77,7 +77,7 @@ def _batch_size(values: Json) -> int:
     return int(values["max_batch_size"] * replicas)
 
 
-class TrtllmEngine:
+class TrtllmEngine(Engine):
     def __init__(self, settings: Settings, llm: Any, values: Json, profile: compat.Profile) -> None:
         self.llm = llm
         self._profile = profile
@@ -89,6 +89,7 @@ class TrtllmEngine:
         tokenizer = getattr(llm.tokenizer, "tokenizer", llm.tokenizer)
         options, refusals = sampling.honoured(profile, values)
         self._lora_modules = getattr(values.get("lora_config"), "lora_target_modules", None)
+        self._reuses_blocks = getattr(values.get("kv_cache_config"), "enable_block_reuse", True)
         backend = values.get("guided_decoding_backend")
         self.info = EngineInfo(
             name="trtllm",
@@ -101,7 +102,6 @@ class TrtllmEngine:
             refusals=refusals,
             generation_config=generation,
             model_config=config,
-            vet_adapter=self._vet,
             max_logprobs=profile.max_logprobs,
             constraint_libraries=[backend] if backend else [],
             batch_size=_batch_size(values),
@@ -250,10 +250,18 @@ class TrtllmEngine:
         except Exception as error:
             inbox.put(self._as_failure(error, begun=bool(output)))
 
-    async def generate(self, sequence: Sequence, sink: Sink) -> None:
-        await self.check_health()
+    def check(self, sequence: Sequence) -> None:
         sampling.check(sequence, self._profile)
         self._planner.check_prompt(sequence)
+        if sequence.cache_salt and self._reuses_blocks and "cache_salt" not in self.info.options:
+            raise RequestError(
+                "tenants would share a prefix cache before TensorRT-LLM 1.1; set "
+                "option.enable_block_reuse=false, or option.share_prefix_cache=true",
+                500,
+            )
+
+    async def generate(self, sequence: Sequence, sink: Sink) -> None:
+        await self.check_health()
         # Through an inbox, so that the watchdog can reach a request that nothing else would wake.
         inbox = Inbox(sink)
         self._open[inbox] = asyncio.create_task(self._relay(sequence, inbox))
@@ -278,7 +286,7 @@ class TrtllmEngine:
     async def load_adapter(self, adapter: Adapter) -> None:
         """The worker loads it on first use."""
 
-    def _vet(self, adapter: Adapter) -> None:
+    def vet_adapter(self, adapter: Adapter) -> None:
         """A layer outside lora_target_modules would kill the worker, or be left out."""
         for layer in sorted(adapter.layers):
             name = layer.rpartition(".")[2]
@@ -297,9 +305,6 @@ class TrtllmEngine:
     async def check_health(self) -> None:
         if reason := self._death():
             raise EngineDeadError(reason)
-
-    async def is_working(self) -> bool:
-        return False  # it has no call that would tell a long step from a stuck one
 
     async def close(self) -> None:
         self._watchdog.cancel()

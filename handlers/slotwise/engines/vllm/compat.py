@@ -84,20 +84,12 @@ def _highest_temperature() -> float:
 def limits(config: Any, end_tokens: int) -> EngineLimits:
     """Runner V2 samples from fixed tables, and a request that overflows one kills the engine."""
     temperature = _highest_temperature()
-    head = "it changes lm_head, and vLLM cannot score a prompt through that"
     items = {"logprob_token_ids": getattr(vllm.sampling_params, "MAX_LOGPROB_TOKEN_IDS", 128)}
     if most := getattr(envs, "VLLM_MAX_STOP_TOKEN_IDS", None):
         # From 0.35. The core checks it again with the end tokens added, and then stops reading.
         items["stop_token_ids"] = most - end_tokens
     if not uses_gpu_runner(config):
-        short = "vLLM answers that wrongly with option.speculative_config"
-        return EngineLimits(
-            temperature,
-            items,
-            one_token_prompts=short if pads_short_prefills(config) else None,
-            embeds_repetition_penalty="vLLM's runner V1 would apply it to another request's tokens",
-            head_adapter_prompt_logprobs=head,
-        )
+        return EngineLimits(temperature, items)
     from vllm.v1.worker.gpu.sample import bad_words, logit_bias
 
     # The bad-word tables were constants before they became environment variables.
@@ -111,8 +103,6 @@ def limits(config: Any, end_tokens: int) -> EngineLimits:
         bad_words=words,
         bad_word_tokens=tokens or envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS,
         held_back_stop_tokens=logit_bias.MAX_NUM_STOP_TOKEN_IDS,
-        embeds_repetition_penalty="vLLM has no prompt tokens to count, and would count token 0",
-        head_adapter_prompt_logprobs=head,
     )
 
 

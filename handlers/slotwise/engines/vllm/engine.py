@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import os
 from typing import Any
 
@@ -21,11 +20,22 @@ from slotwise.common.errors import (
     describe,
 )
 from slotwise.common.logs import log
+from slotwise.common.types import Json
 from slotwise.engines.base import accepted, end_tokens, to_torch
-from slotwise.engines.vllm import arguments, chat, compat, lora, nans, parallel, pooling, sampling
+from slotwise.engines.vllm import (
+    arguments,
+    chat,
+    compat,
+    lora,
+    nans,
+    parallel,
+    pooling,
+    refusals,
+    sampling,
+)
 from slotwise.engines.vllm.outputs import Reader
 from slotwise.engines.vllm.parsers import Parsers
-from slotwise.protocol.engine import Adapter, EngineInfo, Sequence, Sink
+from slotwise.protocol.engine import Adapter, Engine, EngineInfo, Sequence, Sink
 from slotwise.settings.model import POOLING_TASKS, Settings
 
 _DEAD = "vLLM's engine process has died"
@@ -37,7 +47,7 @@ def _asks_workers(llm: Any) -> bool:
     return bool(llm.vllm_config.lora_config) and compat.has_extension(llm)
 
 
-class VllmEngine:
+class VllmEngine(Engine):
     def __init__(self, settings: Settings, llm: Any, no_prompt_logprobs: str | None) -> None:
         self.llm, self._stall_timeout = llm, settings.stall_timeout
         compat.fail_requests_with_nans(llm)  # first, so that it sees only what the shortcut leaves
@@ -51,7 +61,7 @@ class VllmEngine:
         defaults.update(
             max_new_tokens=defaults.pop("max_tokens", None), do_sample=own.get("do_sample")
         )
-        options, refusals = sampling.honoured(settings, llm.vllm_config, no_prompt_logprobs)
+        options, reasons = sampling.honoured(settings, llm.vllm_config, no_prompt_logprobs)
         eos_ids = end_tokens(tokenizer, own)
         renderer = chat.ChatRenderer(settings, llm.renderer, config)
         self.info = EngineInfo(
@@ -62,7 +72,7 @@ class VllmEngine:
             hidden_size=config.get_inputs_embeds_size(),
             eos_ids=eos_ids,
             options=options,
-            refusals=refusals,
+            refusals=reasons,
             generation_config={**({} if config.generation_config == "vllm" else own), **defaults},
             model_config=config.hf_config.to_dict(),
             max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else _MOST_LOGPROBS,
@@ -72,20 +82,31 @@ class VllmEngine:
             # Both, whatever the back end: xgrammar alone passes a regex that then kills vLLM.
             constraint_libraries=["xgrammar", "llguidance"],
             limits=compat.limits(llm.vllm_config, len(eos_ids)),
-            layers=lora.LoadedLayers(settings, llm) if _asks_workers(llm) else None,
-            spell_bad_words=sampling.BadWordSpeller(tokenizer),
-            vet_adapter=functools.partial(lora.prepare_config, llm),
             chat_template=None if settings.pools else renderer.found_template(),
-            render_chat=renderer,
             renders_every_chat=renderer.renders_every_chat,
-            add_parser=Parsers(settings, tokenizer, config).add,
             defers_constraints=True,
             media=compat.media_limits(llm.renderer),
-            response_object=chat.response_object,
         )
+        self.layers = lora.LoadedLayers(settings, llm) if _asks_workers(llm) else None
+        self.render_chat, self.add_parser = renderer, Parsers(settings, tokenizer, config).add
         if settings.pools:
             self.pooler = pooling.Pooler(settings, config)
-            self.pooler.amend(self.info)
+            self.info = self.pooler.amended(self.info)
+
+    def check(self, sequence: Sequence) -> None:
+        if not self.info.pooling:
+            refusals.check(self.llm, sequence)
+
+    def vet_adapter(self, adapter: Adapter) -> None:
+        if self.info.pooling:
+            self.pooler.vet_adapter(adapter)
+        lora.prepare_config(self.llm, adapter)
+
+    def spell_bad_words(self, words: list[str]) -> list[list[int]]:
+        return sampling.spell_bad_words(self.info.tokenizer, words)
+
+    def response_object(self, reply: Json) -> Any:
+        return chat.response_object(reply)
 
     async def _prompt(self, sequence: Sequence, salt: str | None) -> Any:
         prompt: dict[str, Any] = {"cache_salt": salt} if salt else {}
@@ -110,13 +131,8 @@ class VllmEngine:
             return error
         if isinstance(error, exceptions.EngineDeadError) or self.llm.errored:
             return EngineDeadError(_DEAD)
-        # Its validation error stopped being a ValueError between releases.
-        kinds = {kind.__name__ for kind in type(error).__mro__}
-        if not begun and kinds & {"ValueError", "TypeError", "VLLMClientError"}:
-            param = sequence.constraint.source if sequence.constraint else None
-            param = getattr(error, "parameter", None) or param
-            message = f"vLLM refuses {param or 'the sequence'}: {compat.reason(error)}"
-            return RequestError(message, param=param)
+        if not begun and (refusal := refusals.as_refusal(error, sequence)):
+            return refusal
         return RequestError(f"vLLM failed: {describe(error)}", getattr(error, "http_status", 500))
 
     async def _add(self, sequence: Sequence, params: Any, salt: str | None) -> Any:

@@ -143,20 +143,17 @@ class Pooler:
             except RuntimeError as error:
                 raise LoadError(f"the model's {MODULES} does not run: {describe(error)}") from None
 
-    def amend(self, engine: EngineInfo) -> None:
+    def amended(self, engine: EngineInfo) -> EngineInfo:
         """Correct what the engine says of itself, which describes a model that generates."""
-        engine.pooling, engine.tokenizer = self._info, self._tokenizer
+        length = engine.context_length
         if "max_model_len" not in self._settings.engine_args:
-            usual = info.usual_length(self._files, self._tokenizer)
-            engine.context_length = min(engine.context_length, usual)
-        vet_for_vllm = engine.vet_adapter
+            length = min(length, info.usual_length(self._files, self._tokenizer))
+        return dataclasses.replace(
+            engine, pooling=self._info, tokenizer=self._tokenizer, context_length=length
+        )
 
-        def vet(adapter: Adapter) -> None:
-            info.vet_adapter(self._settings, self._info, adapter)
-            if vet_for_vllm:
-                vet_for_vllm(adapter)
-
-        engine.vet_adapter = vet
+    def vet_adapter(self, adapter: Adapter) -> None:
+        info.vet_adapter(self._settings, self._info, adapter)
 
     async def check_task(self, llm: Any) -> None:
         if self._task not in await llm.get_supported_tasks():

@@ -41,20 +41,15 @@ def honoured(
     return {name: check for name, check in options.items() if name not in refusals}, refusals
 
 
-class BadWordSpeller:
-    """Tokenises bad words as vLLM will, so that admission counts what reaches its tables."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer  # the renderer's, which vLLM has made safe for threads
-
-    def __call__(self, words: list[str]) -> list[list[int]]:
-        try:
-            params = SamplingParams(bad_words=words)
-            params.update_from_tokenizer(self._tokenizer)
-        except Exception as error:  # the class of its validation error differs between releases
-            message = f"vLLM refuses bad_words: {compat.reason(error)}"
-            raise RequestError(message, param="bad_words") from None
-        return list(params.bad_words_token_ids)
+def spell_bad_words(tokenizer: Any, words: list[str]) -> list[list[int]]:
+    """Tokenise bad words as vLLM will, so that admission counts what reaches its tables."""
+    try:
+        params = SamplingParams(bad_words=words)
+        params.update_from_tokenizer(tokenizer)
+    except Exception as error:  # the class of its validation error differs between releases
+        message = f"vLLM refuses bad_words: {compat.reason(error)}"
+        raise RequestError(message, param="bad_words") from None
+    return list(params.bad_words_token_ids)
 
 
 def queue_priority(sequence: Sequence) -> int:

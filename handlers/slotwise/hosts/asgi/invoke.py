@@ -1,14 +1,14 @@
 """The routes that generate. Plain ASGI, since every token passes through here."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope, Send
 
-from slotwise.common.errors import RequestError
+from slotwise.common.errors import CLOSED, RequestError
 from slotwise.protocol.dialect import RawRequest
 from slotwise.service.buffer import ReplyBuffer
-from slotwise.service.live import CLOSED
 from slotwise.service.service import Service
 
 # The server applies back-pressure between sends, so a reader that has stopped leaves the rest in
@@ -18,20 +18,13 @@ IDLE_SECONDS = 60.0  # that a client may pause while it sends a body or reads a 
 _GONE = "the client closed the connection"
 
 
-def _headers(scope: Scope) -> dict[str, str]:
+def headers_of(scope: Scope) -> dict[str, str]:
     headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
     for item in headers.pop("x-amzn-sagemaker-custom-attributes", "").split(";"):  # as DJL does
         name, equals, value = item.partition("=")
         if equals:
             headers.setdefault(name.strip().lower(), value.strip())
     return headers
-
-
-class Budget:
-    """The bytes that wait outside the service's own bound: uploads, and replies not yet read."""
-
-    def __init__(self, most: int) -> None:
-        self.most, self.held = most, 0
 
 
 class _Waker:
@@ -51,75 +44,85 @@ class _Waker:
             self._future.set_result(None)
 
 
-class Invoke:
-    def __init__(self, service: Service, route: str | None, budget: Budget) -> None:
-        self._service, self._route, self._budget = service, route, budget
+class _Call:
+    """One request's connection: its upload, its client's leaving, and a reader that has stopped."""
 
-    async def _body(self, receive: Receive) -> bytes | None:
-        """Read the body, or just enough of one that is too large. None if the client has gone."""
-        parts, size, budget = [], 0, self._budget
-        try:
-            while size <= self._service.settings.max_request_bytes:
-                if budget.held > budget.most:
-                    raise RequestError("the server is busy: too many bytes are in transit", 429)
-                message = await asyncio.wait_for(receive(), IDLE_SECONDS)
-                if message["type"] == "http.disconnect":
-                    return None
-                parts.append(message.get("body", b""))
-                size, budget.held = size + len(parts[-1]), budget.held + len(parts[-1])
-                if not message.get("more_body"):
-                    break
-            return b"".join(parts)
-        except asyncio.TimeoutError:
-            raise RequestError("the client stopped sending its body", 408) from None
-        finally:
-            budget.held -= size
+    def __init__(self, service: Service, raw: RawRequest, receive: Receive) -> None:
+        self._service, self._receive = service, receive
+        self._loop = asyncio.get_running_loop()
+        self.waker, self.buffer = _Waker(self._loop), ReplyBuffer(self._notify)
+        self._watcher: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_open = True
+        self.is_dropped = False
+        raw.upload = self._upload()
+        self._exchange = service.submit(raw, self.buffer)
+        self._exchange.on_dropped = self._drop
+        self._task = asyncio.current_task()
+
+    async def _upload(self) -> AsyncIterator[bytes]:
+        while True:
+            try:
+                message = await asyncio.wait_for(self._receive(), IDLE_SECONDS)
+            except asyncio.TimeoutError:
+                raise RequestError("the client stopped sending its body", 408) from None
+            if message["type"] == "http.disconnect":
+                raise RequestError(_GONE, CLOSED)
+            yield message.get("body", b"")
+            if not message.get("more_body"):
+                self._watcher = self._loop.create_task(self._watch())
+                return
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        if not self.buffer.done:
+            self._exchange.stop(RequestError(_GONE, CLOSED))
+
+    def _notify(self, buffer: ReplyBuffer) -> None:
+        self.waker.wake()
+        if buffer.done and self._is_open and not self._timer:
+            self._drop_unless_read(-1)
+
+    def _drop_unless_read(self, before: int) -> None:
+        unsent = self.buffer.unsent
+        if unsent == before:
+            self._drop()
+        else:
+            self._timer = self._loop.call_later(IDLE_SECONDS, self._drop_unless_read, unsent)
+
+    def _drop(self) -> None:
+        if self._is_open and self._task:
+            self.is_dropped = True
+            self._task.cancel()
+
+    def close(self) -> None:
+        self._is_open, self._exchange.on_dropped = False, None
+        for waiting in (self._watcher, self._timer):
+            if waiting:
+                waiting.cancel()
+        if self.buffer.done:
+            self._service.pending.leave(self._exchange)
+        else:
+            self._exchange.stop(RequestError(_GONE, CLOSED))
+
+
+class Invoke:
+    def __init__(self, service: Service, route: str | None) -> None:
+        self._service, self._route = service, route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await self._body(receive)
-        if body is None:
-            return
         query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
-        loop, task = asyncio.get_running_loop(), asyncio.current_task()
-        assert task
-        waker, unread, timer = _Waker(loop), 0, None
-
-        def give_up_unless_read(before: int) -> None:
-            nonlocal timer
-            if buffer.unsent == before:
-                task.cancel()
-            else:
-                timer = loop.call_later(IDLE_SECONDS, give_up_unless_read, buffer.unsent)
-
-        def notify(buffer: ReplyBuffer) -> None:
-            nonlocal unread
-            waker.wake()
-            if buffer.done and buffer.unsent and relaying and not unread:
-                unread = buffer.unsent
-                self._budget.held += unread
-                give_up_unless_read(-1)
-
-        async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            live.stop(RequestError(_GONE, CLOSED))
-
-        buffer, relaying = ReplyBuffer(notify), True
-        raw = RawRequest(_headers(scope), body, self._route, query)
+        raw = RawRequest(headers_of(scope), b"", self._route, query)
         raw.is_from_tgi_client = scope["path"] == "/"
-        live = self._service.submit(raw, buffer)
-        del body, raw
-        watcher = loop.create_task(watch())
+        call = _Call(self._service, raw, receive)
         try:
-            await self._relay(buffer, waker, send)
+            await self._relay(call.buffer, call.waker, send)
+        except asyncio.CancelledError:
+            if not call.is_dropped:  # else returning makes the server close the connection
+                raise
         finally:
-            relaying = False
-            watcher.cancel()
-            self._budget.held -= unread
-            if timer:
-                timer.cancel()
-            if not buffer.done:
-                live.stop(RequestError(_GONE, CLOSED))
+            call.close()
 
     async def _relay(self, buffer: ReplyBuffer, waker: _Waker, send: Send) -> None:
         await waker.wait()
@@ -130,6 +133,8 @@ class Invoke:
             size = len(buffer.error_body) if buffer.error else buffer.written
             headers.append((b"content-length", b"%d" % size))
         status = buffer.error.status if buffer.error else 200
+        if status in (408, 503):  # the server would otherwise wait for the rest of the body
+            headers.append((b"connection", b"close"))
         await send({"type": "http.response.start", "status": status, "headers": headers})
         if buffer.error:
             return await send({"type": "http.response.body", "body": buffer.error_body})

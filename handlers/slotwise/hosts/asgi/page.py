@@ -9,6 +9,7 @@ from starlette.routing import Route
 from slotwise.common.logs import label
 from slotwise.common.types import Json
 from slotwise.service.service import Service
+from slotwise.settings.tenants import UNKNOWN_TENANT
 
 BATCH_PATH = "/batch"
 FILES = {"/": "index.html", "/page.css": "page.css", "/page.js": "page.js"}
@@ -21,9 +22,9 @@ def _batch(service: Service) -> Json:
     running: list[Json] = []
     waiting: list[Json] = []
     slots = service.scheduler.slots
-    for live in sorted(service.pending, key=lambda live: live.arrived):
-        who = {"id": label(live.envelope.id), "tenant": label(live.tenant)}
-        unfinished = [each for each in live.generations if not each.output.finished]
+    for exchange in sorted(service.exchanges, key=lambda exchange: exchange.arrived):
+        who = {"id": label(exchange.id), "tenant": label(exchange.tenant or UNKNOWN_TENANT)}
+        unfinished = [each for each in exchange.runs if not each.output.finished]
         started = [each for each in unfinished if each.sequence.key in slots]
         for each in started:
             sequence = each.sequence
@@ -37,7 +38,7 @@ def _batch(service: Service) -> Json:
                     "max_tokens": sequence.max_tokens,
                 }
             )
-        if len(unfinished) > len(started) or not live.generations:
+        if len(unfinished) > len(started) or not exchange.runs:
             waiting.append({**who, "sequences": len(unfinished) - len(started)})
     adapters: list[Json] = [
         {"name": name, "state": entry.state.name.lower(), "running": entry.running}

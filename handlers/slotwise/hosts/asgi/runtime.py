@@ -6,7 +6,6 @@ import zlib
 import orjson
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from slotwise.common.errors import RequestError
 from slotwise.service.service import Service
 
 Headers = dict[bytes, bytes]
@@ -39,19 +38,21 @@ class _Reply:
 
     def __init__(self, send: Send, as_events: bool) -> None:
         self._send, self._as_events, self._status = send, as_events, 200
+        self._retry: Headers = {}
 
     async def _start(self, status: int, headers: Headers) -> None:
         start = {"type": "http.response.start", "status": status}
         await self._send({**start, "headers": list(headers.items())})
 
-    async def fail(self, status: int, body: bytes) -> None:
+    async def _fail(self, status: int, body: bytes) -> None:
         headers = {b"content-type": b"application/json", b"x-amzn-errortype": b"ModelError"}
-        await self._start(424, headers)
+        await self._start(424, {**headers, **self._retry})
         await self._send({"type": "http.response.body", "body": _model_error(status, body)})
 
     async def __call__(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self._status, headers = message["status"], dict(message["headers"])
+            self._retry = {name: value for name, value in headers.items() if name == b"retry-after"}
             if self._as_events:
                 headers.pop(b"content-length", None)
                 headers[b"x-amzn-sagemaker-content-type"] = headers[b"content-type"]
@@ -59,7 +60,7 @@ class _Reply:
             if self._status == 200:
                 await self._start(200, headers)
         elif self._status != 200:
-            await self.fail(self._status, message["body"])
+            await self._fail(self._status, message["body"])
         elif self._as_events and message["body"]:
             await self._send({**message, "body": _payload_part(message["body"])})
         else:
@@ -81,8 +82,4 @@ class Runtime:
         if self._as_events:
             headers[b"x-amzn-sagemaker-forwarded-api"] = b"InvokeEndpointWithResponseStream"
         reply = _Reply(send, self._as_events)
-        try:
-            await self._invoke({**scope, "headers": list(headers.items())}, receive, reply)
-        except RequestError as error:
-            body = orjson.dumps({"error": error.message, "code": error.status})
-            await reply.fail(error.status, body)
+        await self._invoke({**scope, "headers": list(headers.items())}, receive, reply)

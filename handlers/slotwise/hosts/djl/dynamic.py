@@ -13,7 +13,7 @@ from slotwise.service.service import Service
 async def _answer(service: Service, raw: RawRequest) -> tuple[ReplyBuffer, bytes]:
     done = asyncio.Event()
     buffer = ReplyBuffer(lambda buffer: done.set() if buffer.done else None)
-    reader = service.submit(raw, buffer).reader
+    exchange = service.submit(raw, buffer)
     await done.wait()
     if buffer.error:
         return buffer, buffer.error_body
@@ -22,7 +22,7 @@ async def _answer(service: Service, raw: RawRequest) -> tuple[ReplyBuffer, bytes
         buffer.error = RequestError(
             f"the reply is over DJL's limit of {wire.MOST_BYTES} bytes", 413
         )
-        return buffer, reader.error_body(buffer.error)
+        return buffer, service.dialects.request_error_body(raw, buffer.error, exchange.body_id)
     return buffer, data
 
 

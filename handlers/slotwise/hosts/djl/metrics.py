@@ -6,8 +6,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from slotwise.service.metrics import MOST_TENANTS, OTHERS, Outcome, tenant_label
-from slotwise.service.tenants import Tenants
+from slotwise.scheduling.tenants import Tenants
+from slotwise.service.metrics import MOST_TENANTS, OTHERS
+from slotwise.service.outcome import Outcome, tenant_label
 
 _MOST_ADAPTERS = 1000
 

@@ -17,12 +17,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from slotwise.common.errors import RequestError
+from slotwise.common.errors import CLOSED, RequestError
 from slotwise.common.logs import log
 from slotwise.hosts.djl import compat, unpack, wire
 from slotwise.protocol.dialect import RawRequest
 from slotwise.service.buffer import ReplyBuffer
-from slotwise.service.live import CLOSED, LiveRequest
+from slotwise.service.exchange import Exchange
 from slotwise.service.service import Service
 
 # Java can bring a new request only between calls, so a call that has nothing to say still returns:
@@ -33,11 +33,11 @@ _WAIT_A_SLOT = 0.0002
 
 
 class _Slot:
-    __slots__ = ("buffer", "live", "opened")
+    __slots__ = ("buffer", "exchange", "opened")
 
     def __init__(self, buffer: ReplyBuffer) -> None:
         self.buffer = buffer
-        self.live: LiveRequest | None = None
+        self.exchange: Exchange | None = None
         self.opened = False  # Java has had the headers
 
 
@@ -68,12 +68,12 @@ class RollingHost:
 
     def _start(self, arrivals: list[tuple[_Slot, RawRequest]]) -> None:
         for slot, raw in arrivals:
-            slot.live = self._service.submit(raw, slot.buffer)
+            slot.exchange = self._service.submit(raw, slot.buffer)
 
     def _stop(self, slots: list[_Slot]) -> None:
         for slot in slots:
-            if slot.live:
-                slot.live.stop(RequestError("DJL dropped the batch", CLOSED))
+            if slot.exchange:
+                slot.exchange.stop(RequestError("DJL dropped the batch", CLOSED))
 
     def _reset(self) -> None:
         self._loop.call_soon_threadsafe(self._stop, self._slots)

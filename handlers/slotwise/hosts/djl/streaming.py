@@ -11,10 +11,9 @@ import asyncio
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from slotwise.common.errors import RequestError
+from slotwise.common.errors import CLOSED, RequestError
 from slotwise.hosts.djl import compat, unpack, wire
 from slotwise.service.buffer import ReplyBuffer
-from slotwise.service.live import CLOSED
 from slotwise.service.service import Service
 
 _TRACKING = "request_tracking_id"
@@ -59,7 +58,7 @@ class StreamingHost:
         stream = self._streams[buffer] = _Stream(tracking_id, buffer)
         raw = unpack.raw_request(inputs.properties, unpack.content_of(inputs))
         inputs.content.values.clear()
-        live = self._service.submit(raw, buffer)
+        exchange = self._service.submit(raw, buffer)
         try:
             while not stream.finished:
                 await stream.turn.wait()
@@ -72,7 +71,7 @@ class StreamingHost:
         finally:
             del self._streams[buffer]
             if not stream.finished:
-                live.stop(RequestError("DJL closed the request", CLOSED))
+                exchange.stop(RequestError("DJL closed the request", CLOSED))
                 self._waiting.pop(buffer, None)
                 for other in self._waiting:  # it may have been this generator's turn to carry them
                     self._streams[other].turn.set()

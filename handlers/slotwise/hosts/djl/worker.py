@@ -9,10 +9,11 @@ from typing import Any, NoReturn, TypeVar
 
 from slotwise.adapters.copies import Copies
 from slotwise.adapters.sources import is_remote
+from slotwise.common import logs
 from slotwise.common.errors import LoadError, RequestError, describe
 from slotwise.common.logs import label, log
 from slotwise.hosts.adapter_calls import change_adapter
-from slotwise.hosts.djl import compat, dynamic, metrics, outcomes, unpack, wire
+from slotwise.hosts.djl import compat, dynamic, metrics, outcomes, output, unpack, wire
 from slotwise.hosts.djl.rolling import RollingHost
 from slotwise.hosts.djl.streaming import StreamingHost
 from slotwise.service.service import Service
@@ -70,8 +71,12 @@ class Worker:
     async def _load(self, properties: Mapping[str, Any]) -> Any:
         try:
             settings = self._read_settings(properties, self._asynchronous)
+            direct = output.filter_descriptors(logs.DJL_SIGNALS)
+            logs.configure(settings.log_format == "json", direct)
             files = Copies(os.getppid(), _identity(properties["model_dir"]))
             service = self._service = await self._start(settings, files)
+            # Libraries have made their loggers by now. A model.py may print metrics of its own.
+            self._filtered, sys.stdout = sys.stdout, direct
         except Exception as error:
             known = isinstance(error, LoadError)
             reason = "; ".join((str(error) if known else describe(error)).splitlines())
@@ -101,10 +106,10 @@ class Worker:
         return None
 
     async def _serve_batch(self, service: Service, inputs: Any) -> Any:
-        output = await dynamic.serve(service, inputs)
+        reply = await dynamic.serve(service, inputs)
         if service.watchdog.failure:
             _die()  # during the call, which is when Java notices; it fails the members itself
-        return output
+        return reply
 
     async def _report_outcomes(self, inputs: Any) -> Any:
         try:

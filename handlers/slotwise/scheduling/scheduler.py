@@ -1,8 +1,8 @@
-"""Decides when each sequence goes to the engine. All waiting happens here.
+"""Decides when each admitted sequence goes to the engine.
 
 A sequence is waiting, then running, then gone. It waits for a place in the engine, for its adapter
-and for its tenant's turn. The smallest `priority` goes first, then the tenant with the lowest
-counter (see `tenants.py`), and then the earliest arrival.
+and for its tenant's turn. The tenant with the lowest counter goes first (see `tenants.py`). Among
+one tenant's sequences, the smallest `priority` goes first, and then the earliest arrival.
 
 The engine is given a quarter more sequences than it runs at once, so that it never idles between
 two of them. It queues those itself, and more when its cache is full. So that a quiet tenant does
@@ -31,8 +31,8 @@ from typing import NamedTuple
 from slotwise.adapters.registration import AdapterState, Registration
 from slotwise.adapters.residency import Residency
 from slotwise.protocol.engine import Sequence
-from slotwise.service.draining import Drainer
-from slotwise.service.tenants import Tenant, Tenants
+from slotwise.scheduling.draining import Drainer
+from slotwise.scheduling.tenants import Tenant, Tenants
 from slotwise.settings.model import Settings
 
 _FEW = 4  # a tenant with fewer running sequences than this is quiet
@@ -70,7 +70,6 @@ class Scheduler:
         self, settings: Settings, batch_size: int, residency: Residency, is_ordered: bool
     ) -> None:
         self._fair = settings.fair_scheduling
-        self._own_priorities = settings.priority_scope == "tenant"
         self._spare = max(1, batch_size // 4)
         self._places = batch_size + self._spare
         self._places_alone = max(2 * batch_size if is_ordered else 0, self._places)
@@ -81,7 +80,7 @@ class Scheduler:
         self._loop = asyncio.get_running_loop()
         self._queues: dict[_Lane, list[_Ticket]] = {}  # each is a heap, and none is empty
         self._arrivals, self._starts = itertools.count(), itertools.count()
-        self._running: Counter[int] = Counter()  # by priority
+        self._priorities: Counter[int] = Counter()  # of the running sequences
         # Each running sequence has the lowest slot that was free when it started, by its key.
         self.slots: dict[str, int] = {}
         self._free_slots: list[int] = []  # a heap
@@ -93,17 +92,17 @@ class Scheduler:
         """Wait until a sequence may run, and keep its place and its adapter until it has."""
         tenant = self.tenants.arrive(tenant_name, (lane.tenant for lane in self._queues))
         lane, priority = _Lane(tenant, entry), sequence.priority
-        if self._own_priorities:
-            sequence.priority = 0  # from here on it is compared with other tenants'
-        if not self._queues and lane.is_loaded and self._has_place(tenant, sequence.priority):
-            self._start(lane, sequence)
+        if self._fair:
+            sequence.priority = 0  # the engine would compare it with other tenants'
+        if not self._queues and lane.is_loaded and self._has_place(tenant, priority):
+            self._start(lane, sequence, priority)
         else:
             turn = self._loop.create_future()
             await self._wait(_Ticket(priority, next(self._arrivals), lane, sequence, turn))
         try:
             yield tenant
         finally:
-            self._end(lane, sequence)
+            self._end(lane, sequence, priority)
 
     async def _wait(self, ticket: _Ticket) -> None:
         lane = ticket.lane
@@ -118,7 +117,7 @@ class Scheduler:
         except asyncio.CancelledError:
             if not ticket.turn.cancelled():
                 if ticket.turn.exception() is None:  # its turn came just before it was cancelled
-                    self._end(lane, ticket.sequence)
+                    self._end(lane, ticket.sequence, ticket.priority)
             elif lane in self._queues and self._queues[lane][0] is ticket:
                 self._dispatch()
             raise
@@ -126,27 +125,34 @@ class Scheduler:
     def _is_quiet(self, tenant: Tenant) -> bool:
         return self._fair and tenant.running < min(_FEW, self._spare)
 
+    def _is_urgent(self, tenant: Tenant, priority: int) -> bool:
+        """A tenant that is alone may pass its own sequences in the engine's queue."""
+        if not self._fair or len(self.tenants.active) > 1 or not self._priorities:
+            return False
+        return priority < max(self._priorities)
+
     def _has_place(self, tenant: Tenant, priority: int) -> bool:
-        if tenant.running >= tenant.most_running:
+        if tenant.running >= tenant.max_running:
             return False
         if not self._fair:
             return True
-        # Less urgent sequences do not count, since the engine will put this one before them.
-        ahead = sum(count for other, count in self._running.items() if other <= priority)
+        ahead = len(self.slots)
+        if self._is_urgent(tenant, priority):
+            return ahead < self._places_alone + self._spare
         if self._is_quiet(tenant):
             # The places that a tenant took while it was alone must not keep a quiet one out.
             lent = max(self._last_alone.running - self._places, 0) if self._last_alone else 0
             return ahead < self._places + lent + self._spare
         return ahead < (self._places_alone if len(self.tenants.active) == 1 else self._places)
 
-    def _start(self, lane: _Lane, sequence: Sequence) -> None:
+    def _start(self, lane: _Lane, sequence: Sequence, priority: int) -> None:
         # Only so many later sequences can overtake one in the engine's queue, so none starves.
         sequence.queue_position = next(self._starts)
-        if self._is_quiet(lane.tenant):
+        if self._is_quiet(lane.tenant) or self._is_urgent(lane.tenant, priority):
             sequence.queue_position -= 2 * self._places
-        if len(self.tenants.active) == 1 and self._places_alone > self._places:
+        if len(self.tenants.active) == 1:
             self._last_alone = lane.tenant
-        self._running[sequence.priority] += 1
+        self._priorities[priority] += 1
         free = self._free_slots
         self.slots[sequence.key] = heapq.heappop(free) if free else len(self.slots)
         self.tenants.note_start(lane.tenant, sequence.prompt_length)
@@ -154,11 +160,11 @@ class Scheduler:
             lane.entry.running += 1
             self._residency.note_use(lane.entry)
 
-    def _end(self, lane: _Lane, sequence: Sequence) -> None:
+    def _end(self, lane: _Lane, sequence: Sequence, priority: int) -> None:
         heapq.heappush(self._free_slots, self.slots.pop(sequence.key))
-        self._running[sequence.priority] -= 1
-        if not self._running[sequence.priority]:
-            del self._running[sequence.priority]
+        self._priorities[priority] -= 1
+        if not self._priorities[priority]:
+            del self._priorities[priority]
         lane.tenant.running -= 1
         self.tenants.rest_if_idle(lane.tenant)
         if lane.entry:
@@ -185,21 +191,21 @@ class Scheduler:
                 turn = self._pop(lane).turn
                 if failure and not turn.done():
                     turn.set_exception(copy.copy(failure))
-            if queue and lane.tenant.running < lane.tenant.most_running:
+            if queue and lane.tenant.running < lane.tenant.max_running:
                 tickets.append(queue[0])
         return tickets
 
     def _order(self, ticket: _Ticket) -> tuple[float, ...]:
         tenant = ticket.lane.tenant
         turn = (tenant.counter, tenant.running) if self._fair else ()
-        return (ticket.sequence.priority, *turn, ticket.priority, ticket.arrival)
+        return (*turn, ticket.priority, ticket.arrival)
 
     def _dispatch(self) -> None:
         while True:
             tickets = self._first_tickets()
             ready = min((t for t in tickets if t.lane.is_loaded), key=self._order, default=None)
-            if ready and self._has_place(ready.lane.tenant, ready.sequence.priority):
-                self._start(ready.lane, ready.sequence)
+            if ready and self._has_place(ready.lane.tenant, ready.priority):
+                self._start(ready.lane, ready.sequence, ready.priority)
                 self._pop(ready.lane).turn.set_result(None)
                 continue
             cold = min((t for t in tickets if t.lane.is_unloaded), key=self._order, default=None)

@@ -25,7 +25,7 @@ _MOST_IDLE = 4096
 class Tenant:
     name: str
     weight: float
-    most_running: float
+    max_running: float
     running: int = 0  # sequences in the engine
     waiting: int = 0  # sequences in the scheduler's queue
     tokens: int = 0
@@ -39,7 +39,7 @@ class Tenant:
 class Tenants:
     def __init__(self, settings: Settings) -> None:
         self._weights = PerTenant.parse(settings.tenant_weights, 1)
-        self._most_running = PerTenant.parse(settings.tenant_max_running, math.inf)
+        self._max_running = PerTenant.parse(settings.tenant_max_running, math.inf)
         self._active: dict[str, Tenant] = {}
         self._idle: dict[str, Tenant] = {}  # the longest idle first
         self._floor = 0.0  # the counter of the tenant that was served last
@@ -52,11 +52,11 @@ class Tenants:
         """Return the tenant of a new sequence. `waiting` are those that have sequences queued."""
         tenant = self._active.get(name) or self._idle.pop(name, None)
         if tenant is None:
-            tenant = Tenant(name, self._weights.of(name), max(self._most_running.of(name), 1))
+            tenant = Tenant(name, self._weights.of(name), max(self._max_running.of(name), 1))
         self._active[name] = tenant
         if not tenant.waiting:
             # A tenant that is held at its cap falls behind, so its counter is left out.
-            counters = [other.counter for other in waiting if other.running < other.most_running]
+            counters = [other.counter for other in waiting if other.running < other.max_running]
             tenant.lift += max(min(counters, default=self._floor) - tenant.counter, 0)
         return tenant
 

@@ -1,0 +1,1 @@
+"""The way in: who the caller is, and what it asks for."""

@@ -1,0 +1,204 @@
+"""The fair pool: threads for every slow step that would hold up the event loop.
+
+Work waits in a lane. Work for the CPU has a lane for each order of size, so a small request never
+waits behind a large one, even of its own tenant. Work that blocks, such as a hook, has a lane of
+its own. In each lane the tenant that has used the least time goes next.
+
+Invariants:
+
+- A tenant never has all of a lane's turns, so another tenant that arrives alone starts at once.
+- Work that is cancelled while it waits never runs. Work that has begun stops at its next call of
+  `give_way`, and keeps its turn until then.
+"""
+
+import asyncio
+import bisect
+import contextlib
+import contextvars
+import functools
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from slotwise.common import machine
+from slotwise.common.turns import BETWEEN_PIECES
+
+T = TypeVar("T")
+
+INLINE_BYTES = 4096  # work on a smaller body costs less than handing it to a thread
+_SIZES = (1 << 17, 1 << 20, 1 << 23)  # in bytes or pixels: where each lane ends
+_TURN_SECONDS = 0.05
+
+
+class _Abandoned(BaseException):
+    """Ends work whose caller has left, past any `except Exception` of a library's."""
+
+
+@dataclass(eq=False, slots=True)
+class _Task:
+    tenant: str
+    call: "Callable[[_Task], Any]"
+    result: "asyncio.Future[Any]"
+    began: float = 0.0  # its current turn
+    resume: threading.Event | None = None  # set while its thread waits for another turn
+
+
+@dataclass(slots=True)
+class _Share:
+    seconds: float
+    running: int = 0
+    waiting: deque[_Task] = field(default_factory=deque)
+
+
+class Lane:
+    """Use it on the event loop. `width` tasks run at once, and `tenant_width` of one tenant's."""
+
+    def __init__(self, threads: "_Threads", width: int, tenant_width: int) -> None:
+        self._threads, self._width, self._tenant_width = threads, width, tenant_width
+        self._loop = asyncio.get_running_loop()
+        self._shares: dict[str, _Share] = {}  # of the tenants that have work here
+        self._running: set[_Task] = set()
+        self._is_contested = False  # a tenant waits only because the lane is full
+        self._moved_at = 0.0
+
+    def __len__(self) -> int:
+        return sum(share.running + len(share.waiting) for share in self._shares.values())
+
+    async def run(self, tenant: str, function: Callable[..., T], *arguments: Any) -> T:
+        in_context: Callable[..., Any] = contextvars.copy_context().run
+        call = functools.partial(in_context, self._call, function, arguments)
+        task = _Task(tenant, call, self._loop.create_future())
+        if tenant not in self._shares:  # time spent idle earns no credit
+            least = min((share.seconds for share in self._shares.values()), default=0.0)
+            self._shares[tenant] = _Share(least)
+        share = self._shares[tenant]
+        share.waiting.append(task)
+        self._dispatch()
+        try:
+            result: T = await task.result
+            return result
+        except asyncio.CancelledError:
+            if not task.began and task in share.waiting:
+                share.waiting.remove(task)
+                self._forget_if_idle(tenant)
+            raise
+
+    def is_stuck(self, seconds: float) -> bool:
+        """Say whether a tenant's turns are all taken, and none has begun or ended for so long."""
+        is_full = len(self._running) >= self._tenant_width
+        return is_full and time.monotonic() - self._moved_at > seconds
+
+    def _forget_if_idle(self, tenant: str) -> None:
+        share = self._shares[tenant]
+        if not (share.running or share.waiting):
+            del self._shares[tenant]
+
+    def _dispatch(self) -> None:
+        while True:
+            shares = self._shares.values()
+            ready = [s for s in shares if s.waiting and s.running < self._tenant_width]
+            self._is_contested = bool(ready)
+            if not ready or len(self._running) >= self._width:
+                return
+            share = min(ready, key=lambda share: (share.running, share.seconds))
+            task = share.waiting.popleft()
+            share.running += 1
+            self._running.add(task)
+            task.began = self._moved_at = time.monotonic()
+            if task.resume:
+                task.resume.set()
+            else:
+                self._threads.start(functools.partial(self._work, task))
+
+    def _end_turn(self, task: _Task) -> None:
+        share, self._moved_at = self._shares[task.tenant], time.monotonic()
+        share.seconds += self._moved_at - task.began
+        share.running -= 1
+        self._running.remove(task)
+
+    def _wait_again(self, task: _Task) -> None:
+        self._end_turn(task)
+        self._shares[task.tenant].waiting.appendleft(task)
+        self._dispatch()
+
+    def _finish(self, task: _Task, value: Any, error: BaseException | None) -> None:
+        self._end_turn(task)
+        self._forget_if_idle(task.tenant)
+        if not task.result.done():
+            if error is None:
+                task.result.set_result(value)
+            else:
+                task.result.set_exception(error)
+        self._dispatch()
+
+    # The methods below run on the pool's threads.
+
+    def _work(self, task: _Task) -> None:
+        value: Any = None
+        error: BaseException | None = None
+        try:
+            value = task.call(task)
+        except StopIteration as raised:  # a future cannot hold it
+            error = RuntimeError(repr(raised))
+        except BaseException as raised:
+            error = raised
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._finish, task, value, error)
+
+    def _call(self, function: Callable[..., T], arguments: tuple[Any, ...], task: _Task) -> T:
+        BETWEEN_PIECES.set(functools.partial(self._between_pieces, task))
+        return function(*arguments)
+
+    def _between_pieces(self, task: _Task) -> None:
+        is_due = self._is_contested and time.monotonic() - task.began > _TURN_SECONDS
+        if is_due and not task.result.cancelled():
+            task.resume = threading.Event()
+            self._loop.call_soon_threadsafe(self._wait_again, task)
+            task.resume.wait()
+        if task.result.cancelled():
+            raise _Abandoned
+
+
+class _Threads:
+    """Starts a thread whenever none is idle. They are daemons, since a hook may never return."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._idle, self._count = threading.Semaphore(0), 0
+
+    def start(self, call: Callable[[], None]) -> None:
+        self._calls.put(call)
+        if not self._idle.acquire(blocking=False):
+            self._count += 1
+            threading.Thread(target=self._serve, name="slotwise-pool", daemon=True).start()
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            call()
+            del call  # or its request would stay in memory while this thread waits
+            self._idle.release()
+
+    def close(self) -> None:
+        for _ in range(self._count):
+            self._calls.put(None)
+
+
+class FairPool:
+    def __init__(self) -> None:
+        self._threads = _Threads()
+        half = min(max(int(machine.cores()) // 2, 1), 8)  # the engine needs the other cores
+        self._by_size = [self.lane(8, 4), *(self.lane(half + 1, half) for _ in _SIZES)]
+
+    def lane(self, width: int, tenant_width: int) -> Lane:
+        return Lane(self._threads, width, tenant_width)
+
+    def sized(self, size: int) -> Lane:
+        """Return the lane for work on this many bytes or pixels."""
+        return self._by_size[bisect.bisect_left(_SIZES, size)]
+
+    def close(self) -> None:
+        self._threads.close()

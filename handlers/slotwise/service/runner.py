@@ -1,0 +1,111 @@
+"""Runs an admitted request's sequences to their ends, and writes its reply."""
+
+import asyncio
+
+from slotwise.admission.admission import Work
+from slotwise.admission.pooling import Pooled
+from slotwise.common import limits
+from slotwise.common.errors import CLOSED, RequestError
+from slotwise.protocol.engine import Engine
+from slotwise.protocol.events import Events, Output
+from slotwise.scheduling.lobby import SMALL_BYTES
+from slotwise.scheduling.pending import Pending
+from slotwise.scheduling.pool import FairPool
+from slotwise.scheduling.scheduler import Scheduler
+from slotwise.service.exchange import Exchange
+from slotwise.service.generation import Emit, Generation
+from slotwise.service.pacing import Pacer
+from slotwise.service.pooling import Pooling
+from slotwise.service.watchdog import Progress
+from slotwise.text.vocabulary import Vocabulary
+
+_BYTES_A_TOKEN, _BYTES_A_SCORED_TOKEN = 32, 512  # about, in a whole reply
+
+
+class Runner:
+    def __init__(
+        self,
+        engine: Engine,
+        vocabulary: Vocabulary,
+        scheduler: Scheduler,
+        pending: Pending,
+        pool: FairPool,
+        pacer: Pacer,
+        progress: Progress,
+    ) -> None:
+        self._engine, self._vocabulary, self._progress = engine, vocabulary, progress
+        self._scheduler, self._pending, self._pool, self._pacer = scheduler, pending, pool, pacer
+
+    async def run(self, exchange: Exchange, work: Work) -> bytes:
+        """Return the reply's last bytes. If one sequence fails, the others are aborted."""
+        renderer = work.renderer
+        exchange.runs = [
+            Pooling(part, self._vocabulary)
+            if isinstance(part, Pooled)
+            else Generation(index, part, self._vocabulary)
+            for index, part in enumerate(work.parts)
+        ]
+        exchange.set_headers(renderer.content_type)
+        exchange.buffer.whole = not renderer.streams
+        emit = self._emitter(exchange, work) if renderer.wants_every_token else None
+        if len(exchange.runs) == 1:
+            await self._run_one(exchange, work, exchange.runs[0], emit)
+        else:
+            await self._run_all(exchange, work, emit)
+        outputs = exchange.outputs
+        size = _reply_size(outputs)
+        if renderer.streams or size <= SMALL_BYTES:
+            return renderer.end(outputs)
+        return await self._pool.sized(size).run(work.tenant, renderer.end, outputs)
+
+    async def _run_all(self, exchange: Exchange, work: Work, emit: Emit | None) -> None:
+        tasks: list[asyncio.Task[None]] = []
+        try:
+            for run in exchange.runs:
+                tasks.append(asyncio.create_task(self._run_one(exchange, work, run, emit)))
+                await asyncio.sleep(0)  # so that starting many does not hold up other streams
+                if len(tasks) == 1 and run.sequence.constraint:
+                    # The engine has then compiled the constraint, and the others find it cached.
+                    while not (run.first_token_at or tasks[0].done()):
+                        await asyncio.wait(tasks, timeout=0.01)
+                if tasks[0].done():
+                    tasks[0].result()
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+            for task in done:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _run_one(
+        self, exchange: Exchange, work: Work, run: Generation | Pooling, emit: Emit | None
+    ) -> None:
+        entries = exchange.lease.entries
+        entry = entries[run.output.prompt.index % len(entries)]
+        async with self._scheduler.place(run.sequence, work.tenant, entry) as tenant:
+            await run.run(self._engine, self._progress, tenant, emit)
+
+    def _emitter(self, exchange: Exchange, work: Work) -> Emit:
+        buffer, record, write = exchange.buffer, work.renderer.record, self._pacer.write
+
+        def emit(output: Output, events: Events) -> None:
+            if exchange.stopped_by:  # a step may arrive before the cancellation does
+                raise exchange.stopped_by
+            if data := record(output, events):
+                write(buffer, data)
+                if len(buffer.chunks) > 64 and buffer.unsent > SMALL_BYTES:
+                    if buffer.unsent > limits.UNSENT_BYTES:
+                        raise RequestError("the client stopped reading its stream", CLOSED)
+                    self._pending.hold_bytes(work.tenant, exchange, work.size + buffer.unsent)
+
+        return emit
+
+
+def _reply_size(outputs: list[Output]) -> int:
+    size = 0
+    for output in outputs:
+        size += _BYTES_A_TOKEN * len(output.ids) + len(output.prompt.given_text or "")
+        size += _BYTES_A_SCORED_TOKEN * (len(output.tops) + len(output.prompt.logprobs or ()))
+        size += 0 if output.vector is None else 4 * output.vector.nbytes
+    return size
