@@ -84,6 +84,8 @@ class ChatPreparer:
         has_developer = any(message.role == Role.DEVELOPER for message in chat.messages)
         if has_developer and not ("'developer'" in source or '"developer"' in source):
             chat = rewrites.developer_as_system(chat)
+        if rewrites.END_OF_THINKING in source:
+            chat = rewrites.reasoning_markers_as_text(chat)
         chat = self._probe.printable(chat)
         give_way()
         return self._render(chat)

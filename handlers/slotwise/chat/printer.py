@@ -86,11 +86,13 @@ class TemplatePrinter:
         apply = self._tokenizer.apply_chat_template
         return str(apply(messages, chat_template=source, tokenize=False, **more))
 
-    def _try_parts(self, source: str, is_trusted: bool) -> bool:
-        """Say whether a template reads a list of parts, rather than printing or dropping it."""
+    def _try_parts(self, source: str, is_trusted: bool, role: str) -> bool:
+        """Say whether a template reads a role's list of parts, and does not print or drop it."""
         if self._content_format != "auto":
             return self._content_format == "openai"
-        messages = [{"role": "user", "content": [{"type": "text", "text": _MARK}]}]
+        messages = [{"role": role, "content": [{"type": "text", "text": _MARK}]}]
+        if role != Role.USER:
+            messages.append({"role": "user", "content": [{"type": "text", "text": "?"}]})
         try:
             text = self._apply(source, is_trusted, messages)
         except RequestError:
@@ -104,14 +106,20 @@ class TemplatePrinter:
         if not source:
             raise RequestError(NO_TEMPLATE, param="messages")
         is_trusted = chat.template is None or chat.template.is_trusted
-        as_parts = bool(chat.media) or self._takes_parts(source, is_trusted)
+        as_parts = bool(chat.media) or self._takes_parts(source, is_trusted, "user")
+        messages = []
+        for message in chat.messages:
+            takes_parts = as_parts
+            if as_parts and message.role in (Role.SYSTEM, Role.DEVELOPER) and not chat.media:
+                takes_parts = self._takes_parts(source, is_trusted, str(message.role))
+            messages.append(_for_template(message, takes_parts))
         tools = [tool.for_template() for tool in chat.tools] if chat.prints_tools else []
         special_tokens = dict(chat.template.special_tokens) if chat.template else {}
         try:
             return self._apply(
                 source,
                 is_trusted,
-                [_for_template(message, as_parts) for message in chat.messages],
+                messages,
                 tools=tools or None,
                 documents=list(chat.documents) or None,
                 add_generation_prompt=chat.add_generation_prompt,

@@ -12,7 +12,9 @@ import re
 from typing import NamedTuple
 
 from slotwise.chat import rewrites
+from slotwise.chat.schemas import DEFINITIONS
 from slotwise.common.errors import RequestError, UnrenderableError, show
+from slotwise.common.types import Json
 from slotwise.protocol.chat import (
     Call,
     Conversation,
@@ -28,6 +30,7 @@ from slotwise.protocol.chat import (
 
 _TOOLS, _CALLS, _TEXT_BESIDE_CALLS = "the tools", "a tool call", "the text beside a tool call"
 _NAME, _DOCUMENTS, _LATE_SYSTEM = "a message's name", "documents", "a late system message"
+_DEFINITIONS = "a tool whose schema has $defs"
 _CACHED_SHAPES, _LARGEST_CACHED = 256, 4096
 
 
@@ -47,6 +50,7 @@ _REWRITES = (
     (_of_role(Role.TOOL), rewrites.results_as_user_text),
     (_DOCUMENTS, rewrites.documents_as_text),
     (_TOOLS, rewrites.tools_as_text),
+    (_DEFINITIONS, rewrites.definitions_inlined),
     (_of_role(Role.SYSTEM), rewrites.system_in_user_message),
 )
 
@@ -62,6 +66,7 @@ class _MessageShape(NamedTuple):
 class _Shape(NamedTuple):
     messages: tuple[_MessageShape, ...]
     has_tools: bool
+    has_definitions: bool
     document_keys: tuple[str, ...]
     add_generation_prompt: bool
     continue_final_message: bool
@@ -82,6 +87,7 @@ def _shape(chat: Conversation) -> _Shape:
     return _Shape(
         tuple(map(_message_shape, chat.messages)),
         chat.may_call and chat.prints_tools,
+        any((tool.parameters or {}).get(key) for tool in chat.tools for key in DEFINITIONS),
         tuple(dict.fromkeys(key for document in chat.documents for key in document)),
         chat.add_generation_prompt,
         chat.continue_final_message,
@@ -117,8 +123,11 @@ def _stand_in(shape: _Shape) -> tuple[Conversation, dict[str, str]]:
         messages.append(Message(role, content, tuple(made), call_id, name))
     tools = []
     if shape.has_tools:
-        properties = {(key := marker(_TOOLS)): {"type": "string", "description": "A key"}}
-        parameters = {"type": "object", "properties": properties, "required": [key]}
+        properties: Json = {(key := marker(_TOOLS)): {"type": "string", "description": "A key"}}
+        parameters: Json = {"type": "object", "properties": properties, "required": [key]}
+        if shape.has_definitions:
+            properties["other"] = {"$ref": "#/$defs/Other"}
+            parameters["$defs"] = {"Other": {"type": "string", "description": marker(_DEFINITIONS)}}
         tools.append(Tool(marker(_TOOLS), marker(_TOOLS), parameters))
     document = {key: marker(_DOCUMENTS) for key in shape.document_keys}
     chat = Conversation(

@@ -8,9 +8,12 @@ import json
 from collections.abc import Iterable
 from dataclasses import replace
 
+from slotwise.chat.control_tokens import WORD_JOINER
+from slotwise.chat.schemas import inlined
 from slotwise.protocol.chat import Call, Conversation, Message, Part, Role, TextPart
 
 _TOOLS_INTRODUCTION = "You can call these tools:"
+_THINK, END_OF_THINKING = "<think>", "</think>"
 
 
 def _with(chat: Conversation, messages: Iterable[Message]) -> Conversation:
@@ -150,6 +153,39 @@ def tools_as_text(chat: Conversation) -> Conversation:
     lines = [json.dumps(function, ensure_ascii=False) for function in functions]
     described = _in_first_message(chat, "\n".join([_TOOLS_INTRODUCTION, *lines]))
     return replace(described, prints_tools=False)
+
+
+def definitions_inlined(chat: Conversation) -> Conversation:
+    tools = [
+        replace(tool, parameters=tool.parameters and inlined(tool.parameters))
+        for tool in chat.tools
+    ]
+    return replace(chat, tools=tools)
+
+
+def _quotes_reasoning_markers(message: Message) -> bool:
+    """An answer that begins with its reasoning does not: a template is right to take that out."""
+    if message.role != Role.ASSISTANT or END_OF_THINKING not in message.text:
+        return False
+    before, opening, _ = message.text.partition(END_OF_THINKING)[0].partition(_THINK)
+    return bool(before.strip()) if opening else bool(message.reasoning)
+
+
+def reasoning_markers_as_text(chat: Conversation) -> Conversation:
+    """Many templates drop all that an earlier answer has before the end of its reasoning."""
+    broken = END_OF_THINKING.replace("<", f"<{WORD_JOINER}")
+    messages = []
+    for message in chat.messages:
+        if _quotes_reasoning_markers(message):
+            parts = [
+                TextPart(part.text.replace(END_OF_THINKING, broken))
+                if isinstance(part, TextPart)
+                else part
+                for part in message.parts
+            ]
+            message = replace(message, content=parts)
+        messages.append(message)
+    return _with(chat, messages)
 
 
 def documents_as_text(chat: Conversation) -> Conversation:
