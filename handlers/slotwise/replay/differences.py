@@ -79,6 +79,10 @@ def _are_close(was: Any, now: Any) -> bool:
         return False
     if old.shape != new.shape or not np.allclose(old, new, _SCORE_TOLERANCE, _SCORE_TOLERANCE):
         return False
+    # Where a list mixes ids with scores, the ids must be equal.
+    pairs = zip(was, now, strict=True) if isinstance(was, list) else ()
+    if any(type(one) is type(other) is int and one != other for one, other in pairs):
+        return False
     share = _VECTOR_DISTANCE if old.size >= _SHORTEST_VECTOR else _SCORE_DISTANCE
     return bool(np.linalg.norm(old - new) <= share * max(np.linalg.norm(old), np.linalg.norm(new)))
 

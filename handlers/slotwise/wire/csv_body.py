@@ -13,6 +13,10 @@ from slotwise.wire.value_count import check_csv
 _COLUMNS = ("inputs", "question", "context")  # LMI's
 _SEPARATORS = ",;\t"
 _MAX_TITLE_ROWS = 10
+# Beside one of these, as in Dolly's data, the column `context` is only a part of the prompt.
+_LIKE_PROMPTS = ("input", "instruction", "prompt", "query")
+
+csv.field_size_limit(2**31 - 1)  # the default is less than a long prompt
 
 
 class _Row(NamedTuple):
@@ -33,7 +37,10 @@ class _Header(NamedTuple):
 
 
 def _rows(text: str, separator: str, spaced: bool = False) -> Iterator[_Row]:
-    """Yield each row that is not blank. With `spaced`, a space after a separator is dropped."""
+    """Yield each row that is not blank. With `spaced`, a space after a separator is dropped.
+
+    A line of only `""` is not blank: it is how a table of one column is saved with an empty cell.
+    """
     lines = io.StringIO(text, newline="")
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
     first_line = 1
@@ -41,7 +48,7 @@ def _rows(text: str, separator: str, spaced: bool = False) -> Iterator[_Row]:
         for cells in reader:
             row = _Row(first_line, reader.line_num, cells)
             first_line = reader.line_num + 1
-            if row.filled:
+            if row.filled or (cells == [""] and not spaced):
                 yield row
     except csv.Error as error:
         raise RequestError(
@@ -70,6 +77,8 @@ def _prompt_column(header: _Header) -> str:
     named = [name for name in header.names if name in _COLUMNS]
     if "inputs" in named:
         named = [name for name in named if name == "inputs"]
+    if named == ["context"]:
+        named += [name for name in header.names if name in _LIKE_PROMPTS]
     if len(named) > 1:
         raise RequestError(
             f"the CSV has the columns {named[0]} and {named[1]}, and a prompt comes from only one; "
@@ -99,15 +108,22 @@ def read_csv(text: str) -> list[str]:
     name, separator = _prompt_column(header), header.separator
     _check_title(header, name)
     column, cells = header.names.index(name), header.row.cells
-    prompts = []
+    prompts, widest = [], 0
     for row in _rows(text, separator, spaced=len(cells) > 1 and cells[1].startswith(" ")):
         line = row.first_line
         if line <= header.row.first_line:
             continue
-        if any(cell.strip() for cell in row.cells[len(cells) :]):
+        beyond, widest = row.cells[len(cells) :], max(widest, len(row.cells))
+        # In a table of one column, even a separator at the end of the line belongs to the text.
+        if any(cell.strip() for cell in beyond) or (beyond and len(cells) == 1):
             advice = f"put quotes around a text that has {separator!r} in it"
             raise RequestError(f"line {line} of the CSV has more cells than the header; {advice}")
         if column >= len(row.cells) or not row.cells[column]:
             raise RequestError(f"line {line} of the CSV has nothing in the column {name}")
         prompts.append(row.cells[column])
+    if 0 < widest < header.row.filled and (header.above or name != "inputs"):
+        raise RequestError(
+            f"line {header.row.first_line} of the CSV looks like its header, but no row has as "
+            "many cells; begin the file with a header row that has the column inputs"
+        )
     return prompts
