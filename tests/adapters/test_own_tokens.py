@@ -61,3 +61,12 @@ async def test_a_token_that_the_base_lacks_is_refused_by_name(serve, own):
     async with serve(enable_lora="true") as service:
         with pytest.raises(RequestError, match="<brand>"):
             await service.adapters.register("own", str(own))
+
+
+async def test_named_templates_are_refused_by_name(serve, own):
+    tokenizer = models.byte_tokenizer()
+    tokenizer.chat_template = {"default": "A {{ messages }}", "tool_use": "B {{ messages }}"}
+    tokenizer.save_pretrained(own)
+    async with serve(enable_lora="true") as service:
+        with pytest.raises(RequestError, match="several chat templates"):
+            await service.adapters.register("own", str(own))

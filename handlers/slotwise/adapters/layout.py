@@ -7,6 +7,7 @@ from slotwise.adapters.files import CONFIG, WEIGHTS, BadAdapterError
 from slotwise.common.errors import show
 
 _MOST_NAMED = 5
+_NAMED_TEMPLATES = "additional_chat_templates"
 
 
 def adapter_folders(files: Iterable[str]) -> set[PurePosixPath]:
@@ -35,16 +36,27 @@ def _several(folders: set[PurePosixPath]) -> BadAdapterError:
 
 def folder_in_archive(files: Iterable[str]) -> PurePosixPath:
     """Return the adapter's folder. Any other adapter must be inside it, as checkpoints are."""
-    folders = adapter_folders(files)
+    folders = adapter_folders(files := list(files))
     if not folders:
         return PurePosixPath()
     if (shared := _shared_folder(folders)) not in folders:
         raise _several(folders)
+    _refuse_named_templates(files, shared)
     return shared
+
+
+def _refuse_named_templates(files: Iterable[str], folder: PurePosixPath) -> None:
+    if any(PurePosixPath(file).parent == folder / _NAMED_TEMPLATES for file in files):
+        raise BadAdapterError(
+            f"it has several chat templates, in {_NAMED_TEMPLATES}/; save the one to use as "
+            "chat_template.jinja, and delete that folder"
+        )
 
 
 def refuse_nested(own_files: Iterable[str], all_files: Iterable[str]) -> None:
     """Raise BadAdapterError for a folder that is no adapter itself, but has some inside it."""
-    if not adapter_folders(own_files) and adapter_folders(files := list(all_files)):
+    files = list(all_files)
+    _refuse_named_templates(files, PurePosixPath())
+    if not adapter_folders(own_files) and adapter_folders(files):
         folder = show(f"{folder_in_archive(files)}/")
         raise BadAdapterError(f"it has no {CONFIG}, but {folder} holds an adapter; give that one")
