@@ -45,13 +45,13 @@ def test_a_flood_neither_delays_nor_shuts_out_another_tenant(tiny, tmp_path, hos
                 eventually(lambda: "status=429" in server.log)
                 return ask(lmi("hi"), "blue")
             finally:
-                post(server, {"abort": "flood"})
+                ask({"abort": "flood"}, "red")
 
         flood = functools.partial(ask, {**lmi("x", **HANGS), "request_id": "flood"}, "red")
         *flooded, served = together([flood] * 49 + [quiet])
         assert served.text == "hi"
         assert sorted(answer.status for answer in flooded) == [429] * 2 + [499] * 47
-        eventually(lambda: server.log.count("tenant=red") == 49)
+        eventually(lambda: server.log.count("tenant=red") == 50)
 
 
 @HOSTS

@@ -21,7 +21,8 @@ from slotwise.settings.tenants import BASE_TENANT
 
 _ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SUFFIX = ".session"
-_RELIST_SECONDS = 1.0  # how long the sessions of other workers may go uncounted
+# With more than a few sessions, listing them gets this share of the time, or it would be quadratic.
+_FEW, _RELIST_SHARE = 64, 0.1
 
 
 class Sessions:
@@ -45,7 +46,7 @@ class Sessions:
 
     def _relist(self) -> None:
         """Delete the expired sessions, and count those that other workers have opened."""
-        live = set()
+        live, began = set(), time.monotonic()
         for file in self._folder.glob(f"*{_SUFFIX}"):
             with contextlib.suppress(FileNotFoundError):
                 if file.stat().st_mtime < time.time():
@@ -59,8 +60,7 @@ class Sessions:
         for session in self._counted - live:
             self._budget.remove(session)
         self._counted = live
-        pause = min(_RELIST_SECONDS, self._settings.sessions_expiration)
-        self._relist_at = time.monotonic() + pause
+        self._relist_at = began + (time.monotonic() - began) / _RELIST_SHARE
 
     def open(self, tenant: str) -> tuple[str, float]:
         """Return a new session's id and its expiry. It lists a folder, so call it on a thread."""
@@ -69,7 +69,7 @@ class Sessions:
         try:
             with self._opening:
                 self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                if time.monotonic() >= self._relist_at:
+                if len(self._counted) < _FEW or time.monotonic() >= self._relist_at:
                     self._relist()
                 self._make_room(tenant)
                 # Another worker would delete it, if it saw it before its expiry was set.

@@ -94,10 +94,11 @@ class Runner:
                 raise exchange.stopped_by
             if data := record(output, events):
                 write(buffer, data)
-                if len(buffer.chunks) > 64 and buffer.unsent > SMALL_BYTES:
+                if len(buffer.chunks) > 64:
                     if buffer.unsent > limits.UNSENT_BYTES:
                         raise RequestError("the client stopped reading its stream", CLOSED)
-                    self._pending.hold_bytes(work.tenant, exchange, work.size + buffer.unsent)
+                    if buffer.unsent > SMALL_BYTES:
+                        self._pending.hold_bytes(work.tenant, exchange, work.size + buffer.unsent)
 
         return emit
 
