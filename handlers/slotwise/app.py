@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import dataclasses
+import functools
 import gc
 import os
 import sys
@@ -19,6 +20,8 @@ from slotwise.engines.base import is_generation_key
 from slotwise.engines.download import fetch_model
 from slotwise.protocol.engine import EngineInfo
 from slotwise.service.service import Service
+from slotwise.service.supervised import SupervisedEngine
+from slotwise.service.supervisor import Supervisor
 from slotwise.settings.findings import masked
 from slotwise.settings.model import OUTPUT_FORMATS, Settings
 from slotwise.usercode.discovery import check_roles, discover
@@ -33,11 +36,12 @@ NO_CALLS_HOME = {
 
 
 _SHORTEST_FREEZE_SECONDS = 5.0
+_SHORTEST_START_SECONDS = 480.0  # as long as SageMaker gives a container by default
 
 
-def _keep_beating(reaper: Reaper) -> None:
-    reaper.beat()
-    asyncio.get_running_loop().call_later(0.5, _keep_beating, reaper)
+def _keep_beating(reaper: Reaper, supervisor: Supervisor) -> None:
+    reaper.beat(supervisor.is_restarting)
+    asyncio.get_running_loop().call_later(0.5, _keep_beating, reaper, supervisor)
 
 
 def prepare_process(settings: Settings) -> None:
@@ -81,9 +85,13 @@ async def start(settings: Settings, files: Copies, is_restarted: bool = False) -
         frozen_after = max(settings.stall_timeout, _SHORTEST_FREEZE_SECONDS)
     reaper = Reaper(frozen_after) if frozen_after or settings.engine != "torch" else None
     settings = await asyncio.to_thread(fetch_model, settings)
-    engine = await engines.load(settings)
+    loading_began = time.monotonic()
+    first = await engines.load(settings)
+    start_timeout = max(_SHORTEST_START_SECONDS, 4 * (time.monotonic() - loading_began))
+    load = functools.partial(engines.load, settings)
+    supervisor = Supervisor(first, load, settings.stall_timeout, start_timeout)
     try:
-        engine.info = _as_served(engine.info, settings)
+        engine = SupervisedEngine(supervisor, _as_served(first.info, settings))
         dialects = DialectRegistry(settings, engine.info)
         loader = CodeLoader(settings, engine, dialects, lambda: list(adapters.entries))
         adapters: Registry = Registry(settings, engine, files, loader)
@@ -92,10 +100,10 @@ async def start(settings: Settings, files: Copies, is_restarted: bool = False) -
         await adapters.start()
         service = Service(settings, engine, dialects, adapters, code)
     except BaseException:
-        await engine.close()
+        await supervisor.close()
         raise
     if reaper:
-        _keep_beating(reaper)
+        _keep_beating(reaper, supervisor)
     # Without this, each full collection walks torch's millions of objects and stalls every stream.
     gc.collect()
     gc.freeze()

@@ -203,4 +203,4 @@ async def test_no_trace_after_an_abort_a_deadline_or_a_disconnect(
         local.service.stop_all(RequestError("the client closed the connection", 499))
         await answer
         await tokens_of(engine, sequence("Hi", 5))
-        assert held_by(engine) == local.service.watchdog.progress.running == 0
+        assert held_by(engine) == local.service.supervisor.running == 0

@@ -39,7 +39,7 @@ def version(tensorrt_llm, monkeypatch):
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr("slotwise.engines.trtllm.parts.FIRST_RESERVATION", 8)
+    monkeypatch.setattr("slotwise.engines.trtllm.reservations.FIRST_RESERVATION", 8)
 
 
 @pytest.fixture

@@ -1,18 +1,20 @@
 """Processes that die, and loads that must not succeed."""
 
 import contextlib
+import functools
 import shutil
+import socket
 import subprocess
 import sys
 
 import pytest
 
 from tests.servers.conftest import new_server
-from tests.support import models
-from tests.support.client import lmi, post, running
+from tests.support import agents, models
+from tests.support.client import lmi, post, running, together
 from tests.support.servers import eventually, is_running, write_model_dir
 
-ENDLESS = lmi("Hello", 500, True, ignore_eos=True)
+FOR_GOOD = {"die_at": 0, "for_good": True}
 
 
 def engine_processes(server):
@@ -21,47 +23,109 @@ def engine_processes(server):
     ]
 
 
-def kill_in_mid_stream(server):
-    with contextlib.ExitStack() as stack:
-        streams = [stack.enter_context(running(server, ENDLESS)) for _ in range(3)]
-        engine_processes(server)[0].kill()
-        for read in streams:
-            last = read()[-1]
-            assert last["code"] == 503 and "engine has stopped" in last["error"]
-
-
 def served_again(server, old, body):
     eventually(lambda: not is_running(old))
     eventually(lambda: server.log.count("ready in") == 2, 300, 0.5)
     return eventually(lambda: (a := post(server, body)).status == 200 and a, 30, 0.2)
 
 
+def mixed_streams():
+    """Each takes some hundred steps, so that the engine can be killed among them."""
+    endless = functools.partial(lmi, "Hello", 400, True, min_tokens=400)
+    city = {"type": "string", "minLength": 150, "maxLength": 150}
+    tool = {
+        "name": "weather",
+        "parameters": {"type": "object", "properties": {"city": city}, "required": ["city"]},
+    }
+    chat = {
+        "messages": agents.QUESTION,
+        "tools": [{"type": "function", "function": tool}],
+        "tool_choice": agents.NAMED["chat"],
+    }
+    return [
+        endless(),
+        endless(adapter_id="a"),
+        endless(adapter_id="b", frequency_penalty=0.5, repetition_penalty=1.2),
+        lmi("Hello", 400, True, guided_regex="[a-z]{350}"),
+        {**chat, "stream": True, "temperature": 0, "max_tokens": 180, "request_id": "chat"},
+    ]
+
+
+def without_ids(records):
+    """Keep what an unbroken run must repeat. Scores may differ in their last digits."""
+    if "choices" in records[0]:
+        calls = [call for r in records for call in r["choices"][0]["delta"].get("tool_calls", ())]
+        return "".join(call["function"]["arguments"] for call in calls)
+    return [record["token"]["id"] for record in records], records[-1]["details"]["generated_tokens"]
+
+
 @pytest.mark.vllm
-@pytest.mark.long
-def test_a_dead_vllm_fails_its_clients_and_the_native_ping(tiny, tmp_path):
-    with new_server(tiny, tmp_path, "native", "async", "vllm") as server:
-        family = server.family()
-        kill_in_mid_stream(server)
-        assert server.ping() == post(server, lmi("Hello")).status == 503
-        server.process.terminate()
-        server.process.wait(30)
+@pytest.mark.parametrize(
+    ("host", "mode"),
+    [
+        ("native", "async"),
+        pytest.param("djl", "async", marks=[pytest.mark.djl, pytest.mark.long]),
+        pytest.param("djl", "rolling", marks=pytest.mark.djl),
+    ],
+)
+def test_streams_outlive_vllms_core_and_sigkill_leaves_no_engine(tiny, tmp_path, host, mode):
+    bodies = mixed_streams()
+    with new_server(tiny, tmp_path, host, mode, "vllm", logits_processors=None) as server:
+        unbroken = together([functools.partial(post, server, body) for body in bodies])
+        worker, old = server.worker(), engine_processes(server)
+        with contextlib.ExitStack() as stack:
+            streams = together(
+                [lambda b=b: stack.enter_context(running(server, b)) for b in bodies]
+            )
+            old[0].kill()
+            eventually(lambda: "starting another" in server.log)
+            assert server.ping() == 200
+            late = post(server, lmi("Hello", adapter_id="b"))
+            resumed = [without_ids(read()) for read in streams]
+        assert resumed == [without_ids(answer.records) for answer in unbroken]
+        assert resumed[1][0] == models.reference(
+            tiny.base, "Hello", 400, tiny.a, min_new_tokens=400
+        )
+        assert late.ids == models.reference(tiny.base, "Hello", 8, tiny.b)
+        assert server.log.count("resumed after a restart") == len(bodies)
+        assert server.worker() == worker and not any(map(is_running, old))
+
+        family = worker.children(recursive=True)
+        worker.kill()
         eventually(lambda: not any(map(is_running, family)))
 
 
-@pytest.mark.vllm
+def test_the_native_host_exits_when_no_engine_can_start(tiny, tmp_path):
+    with new_server(tiny, tmp_path, "native", "async", "scripted") as server:
+        answer = post(server, lmi("hi", custom_data=FOR_GOOD))
+        assert answer.status == 503 and answer.headers["Retry-After"]
+        assert server.process.wait(30) == 1
+
+
+def test_sigterm_ends_a_half_sent_body_cleanly(tiny, tmp_path):
+    with new_server(tiny, tmp_path, "native", "async", "scripted", drain_timeout=0.2) as server:
+        with socket.create_connection(("127.0.0.1", server.port)) as client:
+            client.sendall(b"POST /invocations HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+            eventually(lambda: server.http.get("/batch").json()["waiting"])
+            server.process.terminate()
+            assert client.recv(12) == b"HTTP/1.1 503"
+        assert server.process.wait(30) == 0 and "Traceback" not in server.log
+
+
 @pytest.mark.djl
-def test_djl_restarts_the_worker_of_a_dead_vllm_and_sigkill_leaves_no_engine(tiny, tmp_path):
-    with new_server(tiny, tmp_path, "djl", "rolling", "vllm") as server:
-        old, family = server.worker(), engine_processes(server)
-        kill_in_mid_stream(server)
-        answer = served_again(server, old, lmi("Hello", adapter_id="b"))
-        assert answer.ids == models.reference(tiny.base, "Hello", 8, tiny.b)
-        assert not any(map(is_running, family))
+@pytest.mark.parametrize("mode", ["async", "dynamic"])
+def test_djls_worker_outlives_its_engine_and_its_watcher(tiny, tmp_path, mode):
+    def watchers():
+        children = filter(is_running, server.worker().children())
+        return [child for child in children if "processes.py" in " ".join(child.cmdline())]
 
-        family = server.worker().children(recursive=True)
-        assert engine_processes(server)
-        server.worker().kill()
-        eventually(lambda: not any(map(is_running, family)))
+    with new_server(tiny, tmp_path, "djl", mode, "scripted") as server:
+        worker, (watcher,) = server.worker(), watchers()
+        watcher.kill()
+        eventually(lambda: set(watchers()) - {watcher})
+        body = lmi("hello", adapter_id="a", custom_data={"die_at": 4, "once": True})
+        assert post(server, body).text == "11:hello"
+        assert server.worker() == worker and "the engine was restarted" in server.log
 
 
 @pytest.mark.djl
@@ -74,7 +138,7 @@ def test_a_restarted_worker_has_the_adapters_that_djl_forgets(tiny, tmp_path, mo
         assert post(server, lmi("hi", adapter_id="late")).text == "33:hi"
         shutil.rmtree(staged)
         old = server.worker()
-        assert post(server, lmi("hi", additional_information={"die_at": 0})).status == 503
+        assert post(server, lmi("hi", additional_information=FOR_GOOD)).status == 503
         assert served_again(server, old, lmi("hi", adapter_id="late")).text == "33:hi"
         assert post(server, lmi("hi", adapter_id="b")).text == "22:hi"
         assert post(server, lmi("hi", adapter_id="a")).status == 404

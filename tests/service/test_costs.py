@@ -1,6 +1,5 @@
 """One request must not cost everybody: its work is bounded, and stuck threads are noticed."""
 
-import asyncio
 import json
 import tracemalloc
 
@@ -13,7 +12,6 @@ from slotwise.common.errors import RequestError
 from slotwise.wire import value_count
 from tests.support import models
 from tests.support.client import lmi
-from tests.support.local import until
 
 
 @pytest.mark.parametrize(
@@ -101,14 +99,3 @@ async def test_slow_hooks_stop_only_their_own_requests_until_health_says_no(loca
             assert not await service.service.watchdog.healthy()
     finally:
         flag.unlink()
-
-
-async def test_an_adapter_that_never_loads_turns_health_off(local, tiny):
-    async with local(enable_lora="true", stall_timeout=0.05) as service:
-        await service.adapters.register("a", str(tiny.a), preload=False)
-        release = asyncio.Event()
-        service.engine.load_adapter = lambda _: release.wait()
-        answer = await service.ask(lmi("x", adapter_id="a"))
-        release.set()
-        await until(lambda: not service.adapters.residency.stuck(0))
-    assert answer.status == 503 and "loading or unloading an adapter" in answer.error

@@ -56,15 +56,6 @@ async def test_one_failed_sequence_ends_its_siblings(local):
         assert answer.status == 500 and not service.engine.running
 
 
-async def test_a_stalled_engine_fails_its_requests_and_its_health(local):
-    async with local(stall_timeout=0.1) as service:
-        await asyncio.sleep(0.3)  # idle is not stalled
-        assert await service.service.watchdog.healthy()
-        assert "option.stall_timeout" in (await service.ask(lmi("hi", **HANGS))).error
-        assert not await service.service.watchdog.healthy()
-        assert (await service.ask(lmi("hi"))).status == 503
-
-
 async def test_one_log_line_a_request_without_the_prompt(local, tiny, capsys):
     async with local(log_format="json", adapters={"a": tiny.a}) as service:
         await service.ask({**lmi("private", 4, adapter_id="a"), "request_id": "r"})
@@ -137,6 +128,6 @@ async def test_a_silent_engine_that_is_still_working_is_not_declared_dead(local,
         service.engine.working = True
         _, answer = service.start(lmi("hi", custom_data={"hang_at": 0}))
         await until(lambda: "the engine is still working" in capsys.readouterr().out)
-        assert await service.service.watchdog.healthy() and not answer.done()
+        assert not service.metric("slotwise_engine_restarts_total") and not answer.done()
         service.engine.working = False
-        assert (await answer).status == 503
+        await until(lambda: service.metric("slotwise_engine_restarts_total"))

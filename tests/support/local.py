@@ -20,7 +20,11 @@ from tests.support.scripted import ScriptedEngine
 
 class Local:
     def __init__(self, service):
-        self.service, self.engine, self.adapters = service, service.engine, service.adapters
+        self.service, self.adapters = service, service.adapters
+
+    @property
+    def engine(self):
+        return self.service.supervisor.engine
 
     def start(self, body, headers=None, route=None):
         """Submit a request. Returns its buffer, and a future for its answer."""
@@ -73,8 +77,15 @@ async def serving_for_real(model_dir):
 async def serving(model_dir, engine=None):
     settings = load.for_native_host(model_dir, {})
     engine = engine or ScriptedEngine(settings.model)
+    unused, load_engine = [engine], engines.load
+
+    async def load_or_revive(settings):
+        if isinstance(engine, ScriptedEngine):
+            return engine.revived()
+        return unused.pop() if unused else await load_engine(settings)
+
     with (
-        mock.patch("slotwise.engines.load", mock.AsyncMock(return_value=engine)),
+        mock.patch("slotwise.engines.load", load_or_revive),
         mock.patch("slotwise.app.gc"),
     ):
         service = await app.start(settings, Copies(os.getpid(), uuid.uuid4().hex))

@@ -2,6 +2,7 @@
 
 A request steers it through additional_information: `say` (other text), `pause` (seconds a step),
 `steps` (tokens in each step), `fail_at`, `hang_at`, `die_at` (token counts), `bare_end`.
+A death may be `once`, or `for_good`.
 An adapter's answers start with its lora_alpha and a colon.
 
 As a module it is a DJL entry point, and `python -m` runs it on the native host.
@@ -50,7 +51,8 @@ class ScriptedEngine(Engine):
     def __init__(self, folder, tokenizer=None):
         config = json.loads(Path(folder, "config.json").read_text())
         shared = (
-            "top_p top_k seed min_tokens ignore_eos stop_token_ids logit_bias priority cache_salt"
+            "top_p top_k seed min_tokens ignore_eos stop_token_ids logit_bias priority cache_salt "
+            "presence_penalty frequency_penalty"
         )
         features = ["bad_words", "prompt_embeds", "prompt_logprobs", "structured_outputs"]
         self.info = EngineInfo(
@@ -70,7 +72,12 @@ class ScriptedEngine(Engine):
         )
         self.sequences, self.running, self.adapters = [], set(), {}
         self.most_adapters = self.most_running = 0
-        self.dead = self.working = False
+        self.dead = self.dead_for_good = self.working = False
+
+    def revived(self):
+        """Stand for the next engine, and keep the records."""
+        self.dead, self.adapters = False, {}
+        return self
 
     def amend(self, **facts):
         self.info = dataclasses.replace(self.info, **facts)
@@ -79,14 +86,16 @@ class ScriptedEngine(Engine):
         raise RequestError("it only generates")
 
     def _tokens(self, sequence, script):
-        tokens = [token for token in sequence.token_ids if token < 256] or [63]
+        done = sequence.resumed_tokens
+        prompt = sequence.token_ids[: len(sequence.token_ids) - done]
+        tokens = [token for token in prompt if token < 256] or [63]
         if "say" in script:
             tokens = self.info.tokenizer.encode(script["say"], add_special_tokens=False)
         if sequence.adapter:
             tokens = [*f"{self.adapters[sequence.adapter.engine_id]}:".encode(), *tokens]
         if sequence.sampling.ignore_eos:
-            return list(itertools.islice(itertools.cycle(tokens), sequence.max_tokens))
-        return [*tokens, *([] if script.get("bare_end") else [EOS])][: sequence.max_tokens]
+            return list(itertools.islice(itertools.cycle(tokens), done, done + sequence.max_tokens))
+        return [*tokens, *([] if script.get("bare_end") else [EOS])][done:][: sequence.max_tokens]
 
     async def generate(self, sequence, sink):
         self.sequences.append(sequence)
@@ -97,7 +106,7 @@ class ScriptedEngine(Engine):
         try:
             for size in itertools.cycle(script.get("steps", [1])):
                 await asyncio.sleep(script.get("pause", 0))
-                await self._misbehave(script, sent)
+                await self._misbehave(script, sent + sequence.resumed_tokens)
                 part, sent = tokens[sent : sent + size], sent + size
                 step = Step(part)
                 if sequence.logprobs is not None:
@@ -118,7 +127,9 @@ class ScriptedEngine(Engine):
         if script.get("fail_at") == sent:
             raise RequestError("the script says\nfail", 500)
         if script.get("die_at") == sent:
-            self.dead = True
+            self.dead, self.dead_for_good = True, script.get("for_good")
+            if script.get("once"):
+                del script["die_at"]
         if self.dead or script.get("hang_at") == sent:
             await asyncio.Event().wait()
 
@@ -139,6 +150,9 @@ class ScriptedEngine(Engine):
 
     async def is_working(self):
         return self.working
+
+    def why_not_replaceable(self):
+        return "the script killed it for good" if self.dead_for_good else None
 
     async def close(self):
         pass

@@ -23,7 +23,7 @@ from slotwise.adapters.vetting import (
     unused_code_warning,
     vet,
 )
-from slotwise.common.errors import LoadError, describe
+from slotwise.common.errors import EngineDeadError, LoadError, describe
 from slotwise.common.logs import label, log
 from slotwise.protocol.dialect import UserCode
 from slotwise.protocol.engine import Adapter, BaseLayers, Engine
@@ -48,7 +48,14 @@ class Preparer:
     async def prepare(self, entry: Registration, source: Source | Path) -> None:
         """`source` is a path if the private copy exists. Raise BadAdapterError if it is unsound."""
         pool = self._downloads if entry.is_fetched else None
-        await asyncio.get_running_loop().run_in_executor(pool, self._prepare, entry, source)
+        try:
+            await asyncio.get_running_loop().run_in_executor(pool, self._prepare, entry, source)
+        except BadAdapterError:
+            try:
+                await self._engine.check_health()  # vetting asks the engine, which may have died
+            except EngineDeadError as error:
+                raise UnavailableError(error.message) from None
+            raise
         entry.move_to(AdapterState.UNLOADED)
 
     def close(self) -> None:

@@ -12,13 +12,12 @@ Invariants:
 """
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from pathlib import Path
 
 from slotwise.adapters.registration import AdapterState, Registration
-from slotwise.common.errors import EngineDeadError, describe
+from slotwise.common.errors import EngineDeadError, RequestError, describe
 from slotwise.common.logs import label, log
 from slotwise.common.tasks import background
 from slotwise.protocol.engine import Engine
@@ -34,7 +33,6 @@ class Residency:
         self.on_load_ended: Callable[[Registration], None] = lambda entry: None
         self._discarded: set[Registration] = set()
         self._engine_calls = asyncio.Lock()
-        self._call_began: float | None = None
 
     def note_use(self, entry: Registration) -> None:
         self.resident[entry] = self.resident.pop(entry)
@@ -54,20 +52,6 @@ class Residency:
         """Unload a registration that no request holds, and delete its private copy."""
         self._discarded.add(entry)
         self._changed()
-
-    def stuck(self, seconds: float) -> str | None:
-        if self._call_began is not None and time.monotonic() - self._call_began > seconds:
-            return f"it has been loading or unloading an adapter for {seconds:g} s"
-        return None
-
-    @contextlib.asynccontextmanager
-    async def _calling_engine(self) -> AsyncIterator[None]:
-        async with self._engine_calls:
-            self._call_began = time.monotonic()
-            try:
-                yield
-            finally:
-                self._call_began = None
 
     def _evictable(self) -> Registration | None:
         def is_idle(entry: Registration) -> bool:
@@ -94,14 +78,15 @@ class Residency:
     async def _load(self, entry: Registration) -> None:
         assert entry.adapter
         try:
-            async with self._calling_engine():
+            async with self._engine_calls:
                 await self._engine.load_adapter(entry.adapter)
         except Exception as error:
             del self.resident[entry]
             entry.fail(f"the engine cannot load it: {error}")
-            entry.retry_at = time.monotonic() + RELOAD_SECONDS  # it may have been short of memory
-            if isinstance(error, EngineDeadError):
-                entry.failure = error
+            if not isinstance(error, RequestError):  # which means that it kills the engine
+                entry.retry_at = time.monotonic() + RELOAD_SECONDS  # memory may have been short
+            if isinstance(error, RequestError) and error.status == 503:
+                entry.failure = EngineDeadError("none is left to load the adapter")
             log.error("adapter %s was not loaded: %s", label(entry.name), describe(error))
         else:
             entry.move_to(AdapterState.LOADED)
@@ -118,7 +103,7 @@ class Residency:
     async def _unload(self, entry: Registration) -> None:
         assert entry.adapter
         try:
-            async with self._calling_engine():
+            async with self._engine_calls:
                 await self._engine.unload_adapter(entry.adapter)
         except Exception as error:
             log.warning("adapter %s was not unloaded: %s", label(entry.name), describe(error))

@@ -4,6 +4,7 @@ Errors here name a field as `GenerateJob` does. The service changes that to the 
 """
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import orjson
@@ -54,7 +55,7 @@ class Admitted:
     prompt_index: int
     prompt_text: str | None
     rules: TextRules
-    parser: ParserDriver | None
+    new_parser: Callable[[], ParserDriver] | None
     reply_tokens: int  # its share of what one reply may hold
 
 
@@ -132,10 +133,11 @@ class GenerationAdmission:
             rules = dataclasses.replace(rules, skip_special=False)
         return rules
 
-    def _parser(self, given: Prompt, prompt: PreparedPrompt) -> ParserDriver | None:
+    def _parser(self, given: Prompt, prompt: PreparedPrompt) -> Callable[[], ParserDriver] | None:
         if not (isinstance(given, Conversation) and prompt.chat and prompt.chat.new_parser):
             return None
-        return ParserDriver(given, prompt.chat.new_parser(), self.vocabulary.anchor)
+        new_parser, chat = prompt.chat.new_parser, dataclasses.replace(given, messages=())
+        return lambda: ParserDriver(chat, new_parser(), self.vocabulary.anchor)
 
     def close(self) -> None:
         self._prompts.close()

@@ -13,6 +13,7 @@ import sys
 import time
 
 _SCAN_SECONDS = 30
+_STARTING = b"s"
 _Process = tuple[int, int]  # an id and a start time, since ids are used again
 
 
@@ -55,6 +56,13 @@ def descendants(roots: set[_Process]) -> set[_Process]:
     return set(found)
 
 
+def kill(family: set[_Process]) -> None:
+    """Kill those of these processes that still run, with everything below them."""
+    for pid, _ in descendants(family):
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+
+
 class Reaper:
     """Start one before the engine. It does nothing where there is no /proc.
 
@@ -62,28 +70,35 @@ class Reaper:
     """
 
     def __init__(self, frozen_after: float = 0) -> None:
-        self._process = None
+        self._frozen_after = frozen_after
+        self.process: subprocess.Popen[bytes] | None = None
         if os.path.isdir("/proc/self"):
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(frozen_after)],
-                stdin=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                bufsize=0,
-                start_new_session=True,
-            )
-            assert self._process.stdin
-            os.set_blocking(self._process.stdin.fileno(), False)
+            self._start()
             os.register_at_fork(after_in_child=self._let_go)
 
-    def _let_go(self) -> None:
-        if self._process and self._process.stdin:
-            self._process.stdin.close()
+    def _start(self) -> None:
+        self._let_go()
+        self.process = subprocess.Popen(
+            [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(self._frozen_after)],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+        assert self.process.stdin
+        os.set_blocking(self.process.stdin.fileno(), False)
 
-    def beat(self) -> None:
-        """Say that this process is alive. The first beat also says that the engine has started."""
-        if self._process and self._process.stdin:
+    def _let_go(self) -> None:
+        if self.process and self.process.stdin:
+            self.process.stdin.close()
+
+    def beat(self, is_starting: bool = False) -> None:
+        """Say that this process is alive, and whether an engine is starting its processes."""
+        if self.process and self.process.poll() is not None:
+            self._start()  # something has killed it
+        if self.process and self.process.stdin:
             with contextlib.suppress(OSError, ValueError):
-                self._process.stdin.write(b".")
+                self.process.stdin.write(_STARTING if is_starting else b".")
 
 
 def _reap(owner: int, frozen_after: float) -> None:
@@ -95,8 +110,10 @@ def _reap(owner: int, frozen_after: float) -> None:
             family, scanned_at = descendants(family), time.monotonic()
         pause = 1.0 if has_beaten else 0.25
         if select.select([0], [], [], pause)[0]:
-            if not os.read(0, 4096):
+            if not (beats := os.read(0, 4096)):
                 break
+            if _STARTING in beats:
+                scanned_at = 0.0
             has_beaten, silent_seconds = True, 0.0
         elif has_beaten:
             # The clock is not read, since the whole machine may have been paused.

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
-from collections.abc import Coroutine
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -21,3 +23,20 @@ def background(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
     _running.add(task)
     task.add_done_callback(_forget)
     return task
+
+
+async def in_daemon_thread(function: Callable[[], T]) -> T:
+    """Run a call that may take minutes or never return. The process can exit without it."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(function())
+        except SystemExit as error:  # it would end the event loop
+            result.set_exception(RuntimeError(f"it exited with {error.code}"))
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)

@@ -32,7 +32,7 @@ class Inbox:
             return
         if isinstance(item, RequestError):
             self.ended.set_exception(item)
-        elif self._sink(item) or item.finish:
+        elif self._sink(item) or item.finish or item.yields:
             self.ended.set_result(None)
 
 

@@ -117,6 +117,7 @@ class Sequence:
     hints: Json = field(default_factory=dict)  # from the engine's chat renderer, for the engine
     media: Any = None  # the prompt's pictures, as the engine's chat renderer prepared them
     type_ids: list[int] | None = None  # which text of a pair each token is from
+    resumed_tokens: int = 0  # how many of the last `token_ids` are its own earlier output
     pool_from: int = 0  # the tokens before this one are left out of an embedding's pooling
 
     @property
@@ -135,6 +136,7 @@ class Step:
     logprobs: abc.Sequence[float | None] | None = None
     top: abc.Sequence[TopLogprobs] | None = None
     finish: EngineFinish | None = None
+    yields: bool = False  # the engine lets go of it here, unfinished, and it is to be resumed
     # The fields below are read from the first step that has a token.
     prompt_logprobs: list[RankedLogprobs | None] | None = None
     cached_tokens: int = 0
@@ -209,6 +211,7 @@ class EngineInfo:
     limits: EngineLimits = EngineLimits()
     chat_template: str | None = None  # if the model has one outside its tokenizer
     renders_every_chat: bool = False  # the model's format is code, not a Jinja template
+    hides_state: bool = False  # it has logits processors, whose state a resumed sequence would lose
     defers_constraints: bool = False  # until the model has reasoned, or has opened a call
     # The most parts of each kind that a chat may have. `refusals` may say why a kind is missing.
     media: Mapping[str, int] = field(default_factory=dict)
@@ -261,4 +264,9 @@ class Engine(ABC):
         return False
 
     @abstractmethod
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """End its processes and threads, and free its memory."""
+
+    def why_not_replaceable(self) -> str | None:
+        """Once it is closed, say why another engine cannot start in this process, if none can."""
+        return None

@@ -32,9 +32,14 @@ class Drainer:
         if self._residency.start_loading(entry, may_evict=True):
             self.stop()
             return True
-        if self._draining and self._draining.state is AdapterState.DRAINING:
+        if self.draining:
             return False
         return self._drain_next()
+
+    @property
+    def draining(self) -> Registration | None:
+        entry = self._draining
+        return entry if entry and entry.state is AdapterState.DRAINING else None
 
     def stop(self) -> bool:
         self._tried.clear()

@@ -1,8 +1,9 @@
 """Decides when each admitted sequence goes to the engine.
 
-A sequence is waiting, then running, then gone. It waits for a place in the engine, for its adapter
-and for its tenant's turn. The tenant with the lowest counter goes first (see `tenants.py`). Among
-one tenant's sequences, the smallest `priority` goes first, and then the earliest arrival.
+A sequence waits, runs and may be paused (see `pausing.py`). It waits for a place in the engine, for
+its adapter and for its tenant's turn. The tenant with the lowest counter goes first (see
+`tenants.py`). Among one tenant's sequences, the smallest `priority` goes first, and then the
+earliest arrival.
 
 The engine is given a quarter more sequences than it runs at once, so that it never idles between
 two of them. It queues those itself, and more when its cache is full. So that a quiet tenant does
@@ -23,43 +24,31 @@ import contextlib
 import copy
 import heapq
 import itertools
+import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from slotwise.adapters.registration import AdapterState, Registration
+from slotwise.adapters.registration import Registration
 from slotwise.adapters.residency import Residency
-from slotwise.protocol.engine import Sequence
+from slotwise.protocol.engine import EngineInfo
+from slotwise.scheduling import pausing
 from slotwise.scheduling.draining import Drainer
 from slotwise.scheduling.tenants import Tenant, Tenants
+from slotwise.scheduling.tickets import Line, Place, Run, Ticket
 from slotwise.settings.model import Settings
 
+_REVIEW_SECONDS = 0.02
 _FEW = 4  # a tenant with fewer running sequences than this is quiet
 
 
-class _Lane(NamedTuple):
-    """The sequences of one lane can all run, or all cannot."""
-
-    tenant: Tenant
-    entry: Registration | None
-
-    @property
-    def is_loaded(self) -> bool:
-        return self.entry is None or self.entry.state is AdapterState.LOADED
-
-    @property
-    def is_unloaded(self) -> bool:
-        return self.entry is not None and self.entry.state is AdapterState.UNLOADED
-
-
 @dataclass(order=True, slots=True)
-class _Ticket:
+class _Waiter:
     priority: int
     arrival: int
-    lane: _Lane = field(compare=False)
-    sequence: Sequence = field(compare=False)
-    # Done when the sequence may start. A cancelled ticket stays in its queue until it is first.
+    line: Line = field(compare=False)
+    ticket: Ticket = field(compare=False)
+    # Done when the sequence may start. A cancelled waiter stays in its line until it is first.
     turn: "asyncio.Future[None]" = field(compare=False)
 
 
@@ -67,151 +56,186 @@ class Scheduler:
     """Create it, and call its methods, on the event loop."""
 
     def __init__(
-        self, settings: Settings, batch_size: int, residency: Residency, is_ordered: bool
+        self, settings: Settings, batch_size: int, residency: Residency, info: EngineInfo
     ) -> None:
-        self._fair = settings.fair_scheduling
+        self._fair, self._batch_size = settings.fair_scheduling, batch_size
+        self._pauses = self._fair and settings.pause_sequences and info.orders_its_queue
         self._spare = max(1, batch_size // 4)
-        self._places = batch_size + self._spare
-        self._places_alone = max(2 * batch_size if is_ordered else 0, self._places)
+        self._capacity = batch_size + self._spare
+        self._capacity_alone = max(2 * batch_size if info.orders_its_queue else 0, self._capacity)
         self._last_alone: Tenant | None = None
         self.tenants = Tenants(settings)
         self._residency, self._drainer = residency, Drainer(residency, self._dispatch)
         residency.on_change = self._dispatch
         self._loop = asyncio.get_running_loop()
-        self._queues: dict[_Lane, list[_Ticket]] = {}  # each is a heap, and none is empty
+        self._lines: dict[Line, list[_Waiter]] = {}  # each is a heap, and none is empty
         self._arrivals, self._starts = itertools.count(), itertools.count()
-        self._priorities: Counter[int] = Counter()  # of the running sequences
-        # Each running sequence has the lowest slot that was free when it started, by its key.
-        self.slots: dict[str, int] = {}
+        self.places: dict[Ticket, Place] = {}  # the oldest first
+        self._priorities: Counter[int] = Counter()  # of the sequences that have places
         self._free_slots: list[int] = []  # a heap
+        self._review: asyncio.TimerHandle | None = None
+        self._has_turned_over, self._paused_at = False, 0.0
+
+    def ticket(self, run: Run, tenant: str, entry: Registration | None) -> Ticket:
+        priority = run.sequence.priority
+        if self._fair:
+            run.sequence.priority = 0  # the engine would compare it with other tenants'
+        return Ticket(run, tenant, entry, priority, next(self._arrivals))
 
     @contextlib.asynccontextmanager
-    async def place(
-        self, sequence: Sequence, tenant_name: str, entry: Registration | None
-    ) -> AsyncIterator[Tenant]:
-        """Wait until a sequence may run, and keep its place and its adapter until it has."""
-        tenant = self.tenants.arrive(tenant_name, (lane.tenant for lane in self._queues))
-        lane, priority = _Lane(tenant, entry), sequence.priority
-        if self._fair:
-            sequence.priority = 0  # the engine would compare it with other tenants'
-        if not self._queues and lane.is_loaded and self._has_place(tenant, priority):
-            self._start(lane, sequence, priority)
+    async def place(self, ticket: Ticket) -> AsyncIterator[Tenant]:
+        """Wait until a sequence may run, and keep its place and its adapter meanwhile."""
+        tenant = self.tenants.arrive(ticket.tenant_name, (line.tenant for line in self._lines))
+        line, ticket.is_paused = Line(tenant, ticket.entry), False
+        self._review_soon()
+        if not self._lines and line.is_loaded and self._has_room(tenant, ticket.priority):
+            self._start(line, ticket)
         else:
             turn = self._loop.create_future()
-            await self._wait(_Ticket(priority, next(self._arrivals), lane, sequence, turn))
+            await self._wait(_Waiter(ticket.priority, ticket.arrival, line, ticket, turn))
         try:
             yield tenant
         finally:
-            self._end(lane, sequence, priority)
+            self._end(ticket)
 
-    async def _wait(self, ticket: _Ticket) -> None:
-        lane = ticket.lane
-        heapq.heappush(self._queues.setdefault(lane, []), ticket)
-        lane.tenant.waiting += 1
-        if lane.entry:
-            lane.entry.waiting += 1
-        if self._queues[lane][0] is ticket:  # behind another, it changes nothing
+    async def _wait(self, waiter: _Waiter) -> None:
+        line = waiter.line
+        heapq.heappush(self._lines.setdefault(line, []), waiter)
+        line.tenant.waiting += 1
+        if line.entry:
+            line.entry.waiting += 1
+        if self._lines[line][0] is waiter:  # behind another, it changes nothing
             self._dispatch()
         try:
-            await ticket.turn
+            await waiter.turn
         except asyncio.CancelledError:
-            if not ticket.turn.cancelled():
-                if ticket.turn.exception() is None:  # its turn came just before it was cancelled
-                    self._end(lane, ticket.sequence, ticket.priority)
-            elif lane in self._queues and self._queues[lane][0] is ticket:
+            if not waiter.turn.cancelled():
+                if waiter.turn.exception() is None:  # its turn came just before it was cancelled
+                    self._end(waiter.ticket)
+            elif line in self._lines and self._lines[line][0] is waiter:
                 self._dispatch()
             raise
 
     def _is_quiet(self, tenant: Tenant) -> bool:
         return self._fair and tenant.running < min(_FEW, self._spare)
 
-    def _is_urgent(self, tenant: Tenant, priority: int) -> bool:
+    def _is_urgent(self, priority: int) -> bool:
         """A tenant that is alone may pass its own sequences in the engine's queue."""
         if not self._fair or len(self.tenants.active) > 1 or not self._priorities:
             return False
         return priority < max(self._priorities)
 
-    def _has_place(self, tenant: Tenant, priority: int) -> bool:
+    def _has_room(self, tenant: Tenant, priority: int) -> bool:
         if tenant.running >= tenant.max_running:
             return False
         if not self._fair:
             return True
-        ahead = len(self.slots)
-        if self._is_urgent(tenant, priority):
-            return ahead < self._places_alone + self._spare
+        taken = len(self.places)
+        if self._is_urgent(priority):
+            return taken < self._capacity_alone + self._spare
         if self._is_quiet(tenant):
             # The places that a tenant took while it was alone must not keep a quiet one out.
-            lent = max(self._last_alone.running - self._places, 0) if self._last_alone else 0
-            return ahead < self._places + lent + self._spare
-        return ahead < (self._places_alone if len(self.tenants.active) == 1 else self._places)
+            lent = max(self._last_alone.running - self._capacity, 0) if self._last_alone else 0
+            return taken < self._capacity + lent + self._spare
+        return taken < (self._capacity_alone if len(self.tenants.active) == 1 else self._capacity)
 
-    def _start(self, lane: _Lane, sequence: Sequence, priority: int) -> None:
+    def _start(self, line: Line, ticket: Ticket) -> None:
         # Only so many later sequences can overtake one in the engine's queue, so none starves.
-        sequence.queue_position = next(self._starts)
-        if self._is_quiet(lane.tenant) or self._is_urgent(lane.tenant, priority):
-            sequence.queue_position -= 2 * self._places
+        run, free = ticket.run, self._free_slots
+        run.sequence.queue_position = next(self._starts)
+        is_quiet = self._is_quiet(line.tenant) and not ticket.places
+        if is_quiet or self._is_urgent(ticket.priority):
+            run.sequence.queue_position -= 2 * self._capacity
         if len(self.tenants.active) == 1:
-            self._last_alone = lane.tenant
-        self._priorities[priority] += 1
-        free = self._free_slots
-        self.slots[sequence.key] = heapq.heappop(free) if free else len(self.slots)
-        self.tenants.note_start(lane.tenant, sequence.prompt_length)
-        if lane.entry:
-            lane.entry.running += 1
-            self._residency.note_use(lane.entry)
+            self._last_alone = line.tenant
+        self._priorities[ticket.priority] += 1
+        slot = heapq.heappop(free) if free else len(self.places)
+        self.places[ticket] = Place(ticket, line, slot, time.monotonic(), run.all_tokens)
+        # A pause is not the tenant's doing, so its prompt is counted once.
+        self.tenants.note_start(line.tenant, 0 if ticket.places else run.sequence.prompt_length)
+        ticket.places += 1
+        if line.entry:
+            line.entry.running += 1
+            self._residency.note_use(line.entry)
 
-    def _end(self, lane: _Lane, sequence: Sequence, priority: int) -> None:
-        heapq.heappush(self._free_slots, self.slots.pop(sequence.key))
-        self._priorities[priority] -= 1
-        if not self._priorities[priority]:
-            del self._priorities[priority]
-        lane.tenant.running -= 1
-        self.tenants.rest_if_idle(lane.tenant)
-        if lane.entry:
-            lane.entry.running -= 1
-        if self._queues:
+    def _end(self, ticket: Ticket) -> None:
+        place = self.places.pop(ticket)
+        heapq.heappush(self._free_slots, place.slot)
+        self._priorities[ticket.priority] -= 1
+        if not self._priorities[ticket.priority]:
+            del self._priorities[ticket.priority]
+        self._has_turned_over = self._has_turned_over or not ticket.is_paused
+        place.line.tenant.running -= 1
+        self.tenants.rest_if_idle(place.line.tenant)
+        if place.line.entry:
+            place.line.entry.running -= 1
+        if self._lines:
             self._dispatch()
 
-    def _pop(self, lane: _Lane) -> _Ticket:
-        ticket = heapq.heappop(self._queues[lane])
-        if not self._queues[lane]:
-            del self._queues[lane]
-        lane.tenant.waiting -= 1
-        self.tenants.rest_if_idle(lane.tenant)
-        if lane.entry:
-            lane.entry.waiting -= 1
-        return ticket
+    def _pop(self, line: Line) -> _Waiter:
+        waiter = heapq.heappop(self._lines[line])
+        if not self._lines[line]:
+            del self._lines[line]
+        line.tenant.waiting -= 1
+        self.tenants.rest_if_idle(line.tenant)
+        if line.entry:
+            line.entry.waiting -= 1
+        return waiter
 
-    def _first_tickets(self) -> list[_Ticket]:
-        """Return the first live ticket of each lane, and fail those whose adapter has failed."""
-        tickets = []
-        for lane, queue in list(self._queues.items()):
-            failure = lane.entry.failure if lane.entry else None
-            while queue and (failure or queue[0].turn.done()):
-                turn = self._pop(lane).turn
+    def _first_waiters(self) -> list[_Waiter]:
+        """Return the first live waiter of each line, and fail those whose adapter has failed."""
+        waiters = []
+        for line, heap in list(self._lines.items()):
+            failure = line.entry.failure if line.entry else None
+            while heap and (failure or heap[0].turn.done()):
+                turn = self._pop(line).turn
                 if failure and not turn.done():
                     turn.set_exception(copy.copy(failure))
-            if queue and lane.tenant.running < lane.tenant.max_running:
-                tickets.append(queue[0])
-        return tickets
+            if heap and line.tenant.running < line.tenant.max_running:
+                waiters.append(heap[0])
+        return waiters
 
-    def _order(self, ticket: _Ticket) -> tuple[float, ...]:
-        tenant = ticket.lane.tenant
+    def _order(self, waiter: _Waiter) -> tuple[float, ...]:
+        tenant = waiter.line.tenant
         turn = (tenant.counter, tenant.running) if self._fair else ()
-        return (*turn, ticket.priority, ticket.arrival)
+        return (*turn, waiter.priority, waiter.arrival)
 
     def _dispatch(self) -> None:
         while True:
-            tickets = self._first_tickets()
-            ready = min((t for t in tickets if t.lane.is_loaded), key=self._order, default=None)
-            if ready and self._has_place(ready.lane.tenant, ready.priority):
-                self._start(ready.lane, ready.sequence, ready.priority)
-                self._pop(ready.lane).turn.set_result(None)
+            waiters = self._first_waiters()
+            ready = min((w for w in waiters if w.line.is_loaded), key=self._order, default=None)
+            if ready and self._has_room(ready.line.tenant, ready.priority):
+                self._start(ready.line, ready.ticket)
+                self._pop(ready.line).turn.set_result(None)
                 continue
-            cold = min((t for t in tickets if t.lane.is_unloaded), key=self._order, default=None)
-            if cold and cold.lane.entry and not (ready and self._order(ready) < self._order(cold)):
-                changed = self._drainer.make_room_for(cold.lane.entry)
+            cold = min((w for w in waiters if w.line.is_unloaded), key=self._order, default=None)
+            if cold and cold.line.entry and not (ready and self._order(ready) < self._order(cold)):
+                changed = self._drainer.make_room_for(cold.line.entry)
             else:
                 changed = self._drainer.stop()
             if not changed:
                 return
+
+    def _review_soon(self) -> None:
+        if self._pauses and not self._review and len(self.tenants.active) > 1:
+            self._review = self._loop.call_later(_REVIEW_SECONDS, self._pause_if_owed)
+
+    def _pause_if_owed(self) -> None:
+        has_turned_over, self._has_turned_over, self._review = self._has_turned_over, False, None
+        self._review_soon()
+        places = self.places.values()
+        if has_turned_over or any(ticket.is_paused for ticket in self.places):
+            return  # places are coming free anyway
+        self._dispatch()  # the counters have moved, and with them the order
+        waiters, now = self._first_waiters(), time.monotonic()
+        overdue = now - pausing.PATIENCE_SECONDS
+        ready = (waiter.line.tenant for waiter in waiters if waiter.line.is_loaded)
+        chosen = pausing.for_a_place(
+            places, ready, self._batch_size, overdue if self._paused_at < overdue else 0.0
+        )
+        cold = min((w for w in waiters if w.line.is_unloaded), key=self._order, default=None)
+        if not chosen and cold and (draining := self._drainer.draining):
+            chosen = pausing.for_an_adapter(places, draining, cold.line.tenant)
+        for place in chosen:
+            place.pause()
+            self._paused_at = now

@@ -25,7 +25,7 @@ class Billing:
         else:
             log.error("model.py's on_finish is too far behind to be told of %s", outcome.id)
 
-    def adapter_refused(self) -> None:
+    def count(self, event: str) -> None:
         """It bills requests alone."""
 
     def _serve(self) -> None:

@@ -1,28 +1,30 @@
-"""One sequence while the engine runs it: the engine's steps go in, and events come out."""
+"""One sequence from its first token to its last, through as many attempts as that takes.
 
+An attempt is one stay in an engine. It ends early when the engine dies, when the scheduler pauses
+the sequence, or when the engine yields it. The next attempt is the first of these that applies:
+
+1. It resumes, if the engine held no state for it and no seed was in use (see `resuming.py`).
+2. It starts again, if none of its tokens has been sent.
+3. It is replayed, if it is greedy or seeded: it starts again, and must repeat what was sent.
+4. It resumes with a new seed, if the seed was its only state.
+5. It fails with a 503.
+"""
+
+import asyncio
 import contextvars
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
 
 from slotwise.admission.generation import Admitted
 from slotwise.common.errors import RequestError
-from slotwise.protocol.engine import Engine, EngineFinish, Step
-from slotwise.protocol.events import (
-    NO_TOKEN,
-    Event,
-    Events,
-    Finished,
-    FinishReason,
-    Output,
-    PromptFacts,
-    TextDelta,
-    Token,
-)
+from slotwise.protocol.engine import Engine, EngineInfo, Sequence, Step
+from slotwise.protocol.events import Events, Output
 from slotwise.scheduling.tenants import Tenant
+from slotwise.service import resuming
+from slotwise.service.transcript import Transcript
 from slotwise.service.watchdog import Progress
-from slotwise.text.detokenizer import Detokenizer
-from slotwise.text.stops import StopStrings
 from slotwise.text.vocabulary import Vocabulary
 
 # Called for each token, on the event loop, with its events and the output that includes them.
@@ -30,77 +32,126 @@ Emit = Callable[[Output, Events], None]
 
 
 class Generation:
-    """Everything here runs in the engine's callback, so no task has to wake for a token."""
+    """`_take_step` runs in the engine's callback, so no task has to wake for a token."""
 
-    __slots__ = (
-        "_detokenizer",
-        "_eos_ids",
-        "_error",
-        "_include_stop",
-        "_max_tokens",
-        "_parser",
-        "_reply_tokens",
-        "_stops",
-        "first_token_at",
-        "output",
-        "scheduled_at",
-        "sequence",
-    )
-
-    def __init__(self, index: int, admitted: Admitted, vocabulary: Vocabulary) -> None:
-        self.sequence = sequence = admitted.sequence
-        prompt = PromptFacts(
-            admitted.prompt_index, sequence.token_ids, sequence.prompt_length, admitted.prompt_text
+    def __init__(
+        self,
+        index: int,
+        admitted: Admitted,
+        vocabulary: Vocabulary,
+        info: EngineInfo,
+        emit: Emit | None,
+        streams: bool,
+    ) -> None:
+        self.sequence = admitted.sequence
+        self._new_transcript = functools.partial(
+            Transcript, index, admitted, vocabulary, info.eos_ids
         )
-        self.output = Output(index, prompt, vocabulary, sequence.sampling.seed)
-        self.output.is_parsed = admitted.parser is not None
+        self._transcript = self._new_transcript()
+        self.output = self._transcript.output
         self.scheduled_at = self.first_token_at = 0.0
-        rules = admitted.rules
-        self._include_stop = rules.include_stop
-        self._detokenizer = Detokenizer(vocabulary, rules.skip_special)
-        self._stops = StopStrings(rules.stop, rules.include_stop) if rules.stop else None
-        self._parser, self._reply_tokens = admitted.parser, admitted.reply_tokens
-        self._max_tokens = sequence.max_tokens
-        self._eos_ids: frozenset[int] = frozenset()
+        self.task: asyncio.Task[None] | None = None  # the current attempt's
+        self.all_tokens = 0  # that engines have given it, also those that it has had twice
+        self._state = resuming.state_of(self.sequence, info)
+        self.is_resumable = not (self._state or resuming.is_seeded(self.sequence))
+        self._streams, self._emit = streams, emit
+        self._emit_at_end: Emit | None = None
+        self._held_events: list[Events] = []
+        if emit and not streams and not self.is_resumable:
+            # The renderer must not see tokens that starting again would take back.
+            self._emit, self._emit_at_end = self._hold_events, emit
+        self._attempts = 0
+        self._to_repeat: list[int] = []  # of a replay, the last first
+        self._has_diverged = self._has_yielded = False
         self._error: Exception | None = None
 
-    async def run(
-        self, engine: Engine, progress: Progress, tenant: Tenant, emit: Emit | None
-    ) -> None:
-        """Generate to the end. Cancelling this aborts the sequence."""
-        self._eos_ids = engine.info.eos_ids
-        self.scheduled_at = time.monotonic()
+    @property
+    def length(self) -> int:
+        return self.sequence.prompt_length + len(self.output.ids)
+
+    async def attempt(self, engine: Engine, progress: Progress, tenant: Tenant) -> None:
+        """Generate to the end. Cancelling this takes the sequence out of the engine."""
+        if not self.first_token_at:
+            self.scheduled_at = time.monotonic()
         # The engine calls from a task of its own, where current_request() would be another's.
         in_context: Callable[..., bool] = contextvars.copy_context().run
-        sink = functools.partial(in_context, self._take_step, progress, tenant, emit)
-        progress.running += 1
-        try:
-            await engine.generate(self.sequence, sink)
-            if self._error:
-                raise self._error
-        finally:
-            progress.running -= 1
-            self._error = None
-        if not self.output.finished:
+        while not self.output.finished:
+            sequence = self._next_sequence()
+            sink = functools.partial(in_context, self._take_step, self._attempts, progress, tenant)
+            try:
+                await engine.generate(sequence, sink)
+            finally:
+                self._attempts += 1
+            self._check_ending()
+
+    def _check_ending(self) -> None:
+        self.raise_own_error()
+        if not (self.output.finished or self._has_yielded or self._has_diverged):
             raise RequestError("the engine ended the request without finishing it", 500)
 
-    def _take_step(self, progress: Progress, tenant: Tenant, emit: Emit | None, step: Step) -> bool:
-        """Return whether the sequence has ended. An error is kept for `run` to raise."""
+    def raise_own_error(self) -> None:
+        """Raise what went wrong while a step was taken, which the engine's callback could not."""
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+    def _next_sequence(self) -> Sequence:
+        if not self._attempts:
+            return self.sequence
+        return dataclasses.replace(
+            self._after_a_break(), key=f"{self.sequence.key}.{self._attempts}"
+        )
+
+    def _after_a_break(self) -> Sequence:
+        sequence, ids = self.sequence, self.output.ids
+        has_yielded, has_diverged = self._has_yielded, self._has_diverged
+        self._has_yielded = self._has_diverged = False
+        self._to_repeat = []
+        if not ids:
+            return sequence
+        if self.is_resumable or has_yielded:
+            return resuming.resumed(sequence, ids)
+        if not self._streams:
+            self._transcript, self._held_events = self._new_transcript(), []
+            self.output = self._transcript.output
+            return sequence
+        if resuming.is_repeatable(sequence) and not has_diverged:
+            self._to_repeat = ids[::-1]
+            return sequence
+        if not self._state:
+            return resuming.resumed(sequence, ids)
+        raise RequestError(
+            f"the engine was restarted, and a stream with {self._state} cannot be resumed exactly; "
+            "send the request again",
+            503,
+        )
+
+    def _take_step(self, attempt: int, progress: Progress, tenant: Tenant, step: Step) -> bool:
+        """Return whether the attempt has ended."""
+        if attempt != self._attempts:
+            return True
         progress.steps += 1
         tenant.tokens += len(step.token_ids)
-        output = self.output
+        self.all_tokens += len(step.token_ids)
+        output, emit, add_token = self.output, self._emit, self._transcript.add_token
         try:
             if not output.ids:
                 self._note_start(step)
             for position, token_id in enumerate(step.token_ids):
-                events = self._add_token(token_id, step, position)
+                if self._to_repeat:
+                    if token_id == self._to_repeat.pop():
+                        continue
+                    self._has_diverged = True
+                    return True
+                events = add_token(token_id, step, position)
                 if emit:
                     emit(output, events)
                 if output.finished:
                     return True
             if not step.finish:
+                self._has_yielded = step.yields
                 return False
-            events = self._add_bare_end(step.finish)
+            events = self._transcript.add_bare_end(step.finish)
             if emit:
                 emit(output, events)
         except Exception as error:
@@ -108,76 +159,20 @@ class Generation:
         return True
 
     def _note_start(self, step: Step) -> None:
-        if step.token_ids or step.finish:
-            self.first_token_at = time.monotonic()
-        self.scheduled_at += step.queued_seconds
+        if not self.first_token_at:
+            self.scheduled_at += step.queued_seconds
+            if step.token_ids or step.finish:
+                self.first_token_at = time.monotonic()
         prompt = self.output.prompt
         prompt.logprobs = step.prompt_logprobs or prompt.logprobs
         prompt.cached_tokens = step.cached_tokens
 
-    def _add_token(self, token_id: int, step: Step, position: int) -> Events:
-        count = len(self.output.ids) + 1
-        if count > self._reply_tokens:
-            raise RequestError(
-                f"the reply is too large: with this many sequences and logprobs, each sequence may "
-                f"have {self._reply_tokens} tokens"
+    def _hold_events(self, output: Output, events: Events) -> None:
+        self._held_events.append(events)
+        if output.finished and self._emit_at_end:
+            growing = Output(
+                output.index, output.prompt, output.vocabulary, output.seed, output.is_parsed
             )
-        finish = step.finish
-        if finish and position < len(step.token_ids) - 1:
-            finish = None
-        hidden = finish == "stop" and self._is_hidden_end(token_id)
-        text = "" if hidden else self._detokenizer.step(token_id)
-        if finish is None and count >= self._max_tokens:
-            finish = "length"
-        if finish:
-            text += self._detokenizer.flush()
-        token = Token(
-            token_id,
-            text,
-            step.logprobs[position] if step.logprobs else None,
-            step.top[position] if step.top else None,
-        )
-        if not (finish or self._stops or self._parser):
-            return self.output.fold_text(token)
-        return self._add(token, finish, may_stop=count > self.sequence.sampling.min_tokens)
-
-    def _add_bare_end(self, finish: EngineFinish) -> Events:
-        return self._add(Token(NO_TOKEN, self._detokenizer.flush()), finish, may_stop=True)
-
-    def _add(self, token: Token, finish: EngineFinish | None, may_stop: bool) -> Events:
-        stops = self._stops if may_stop else None
-        released: list[Event]
-        if self._parser:
-            self._parser.stops = stops
-            released = self._parser.feed(token, bool(finish), finish in ("length", "repetition"))
-            finish = "stop" if self._parser.has_ended else finish
-        else:
-            if stops:
-                token.text = stops.feed(token.text)
-                if stops.matched:
-                    finish = "stop"
-                elif finish:
-                    token.text += stops.flush()  # it began like a stop string, but was not one
-            if not finish:
-                return self.output.fold_text(token)
-            released = [TextDelta(token.text)]
-        if finish:
-            released.append(self._finished(token.id, finish))
-        events = (token, *released)
-        self.output.fold(events)
-        return events
-
-    def _is_hidden_end(self, token_id: int) -> bool:
-        ends = token_id in self._eos_ids or token_id in self.sequence.sampling.stop_token_ids
-        return ends and not self._include_stop
-
-    def _finished(self, token_id: int, finish: EngineFinish) -> Finished:
-        if self._stops and self._stops.matched:
-            return Finished(FinishReason.STOP, self._stops.matched)
-        if finish != "stop":
-            return Finished(FinishReason(finish))
-        adapter = self.sequence.adapter
-        is_adapters_end = adapter and token_id in adapter.end_token_ids
-        if token_id in self.sequence.sampling.stop_token_ids and not is_adapters_end:
-            return Finished(FinishReason.STOP, token_id)
-        return Finished(FinishReason.END_TOKEN)
+            for held in self._held_events:
+                growing.fold(held)
+                self._emit_at_end(growing, held)

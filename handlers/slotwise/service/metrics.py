@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from slotwise.common.logs import label, log
+from slotwise.common.logs import about_request, label, log
 from slotwise.scheduling.tenants import Tenants
 from slotwise.service.outcome import Outcome, tenant_label
 from slotwise.settings.tenants import BASE_TENANT, UNKNOWN_TENANT
@@ -25,7 +25,8 @@ class Listener(Protocol):
 
     def request_ended(self, outcome: Outcome) -> None: ...
 
-    def adapter_refused(self) -> None: ...
+    def count(self, event: str) -> None:
+        """`event` is AdaptersRefused, EngineRestarts or SequencesResumed."""
 
 
 def _milliseconds(seconds: float | None) -> float | None:
@@ -119,6 +120,10 @@ class Recorder:
         self._prompt = counter("prompt_tokens", "Prompt tokens", "adapter")
         self._output = counter("output_tokens", "Generated tokens", "adapter")
         self._refused = counter("adapters_refused", "Registrations and replacements that failed")
+        self._restarts = counter(
+            "engine_restarts", "Engines that died or stalled, and were replaced"
+        )
+        self._resumed = counter("sequences_resumed", "After a restart or a pause", "reason")
         self._queue = histogram("queue", "From arrival until the engine began")
         self._first = histogram("time_to_first_token", "From arrival until the first token")
         self._total = histogram("request", "From arrival until the end")
@@ -151,7 +156,18 @@ class Recorder:
     def note_refused_adapter(self) -> None:
         self._refused.inc()
         for listener in self.listeners:
-            listener.adapter_refused()
+            listener.count("AdaptersRefused")
+
+    def note_restart(self) -> None:
+        self._restarts.inc()
+        for listener in self.listeners:
+            listener.count("EngineRestarts")
+
+    def note_resumed(self, reason: str) -> None:
+        self._resumed.labels(reason).inc()
+        about_request(f"a sequence is to be resumed after a {reason}")
+        for listener in self.listeners:
+            listener.count("SequencesResumed")
 
     def forget_adapter(self, name: str) -> None:
         adapter = label(name)

@@ -1,5 +1,6 @@
 """One sequence of a PoolJob while the engine runs it. Its vector is finished here."""
 
+import asyncio
 import time
 
 import numpy as np
@@ -10,7 +11,6 @@ from slotwise.common.errors import RequestError
 from slotwise.protocol.engine import Engine, PoolingInfo
 from slotwise.protocol.events import Finished, FinishReason, Output, PromptFacts
 from slotwise.scheduling.tenants import Tenant
-from slotwise.service.generation import Emit
 from slotwise.service.watchdog import Progress
 from slotwise.text.vocabulary import Vocabulary
 
@@ -24,32 +24,22 @@ def _activated(vector: np.ndarray, activation: str) -> np.ndarray:
 
 
 class Pooling:
-    __slots__ = (
-        "_activates",
-        "_dimensions",
-        "first_token_at",
-        "output",
-        "scheduled_at",
-        "sequence",
-    )
-
     def __init__(self, pooled: Pooled, vocabulary: Vocabulary) -> None:
         self.sequence = sequence = pooled.sequence
         self._dimensions, self._activates = pooled.dimensions, pooled.activates
         prompt = PromptFacts(pooled.prompt_index, sequence.token_ids, sequence.prompt_length)
         self.output = Output(pooled.prompt_index, prompt, vocabulary)
         self.scheduled_at = self.first_token_at = 0.0
+        self.task: asyncio.Task[None] | None = None  # the current attempt's
+        self.all_tokens, self.length, self.is_resumable = 0, sequence.prompt_length, False
 
-    async def run(
-        self, engine: Engine, progress: Progress, tenant: Tenant, emit: Emit | None
-    ) -> None:
-        """Cancelling this aborts the sequence."""
+    def raise_own_error(self) -> None:
+        """Its errors are raised at once."""
+
+    async def attempt(self, engine: Engine, progress: Progress, tenant: Tenant) -> None:
+        """Cancelling this takes the sequence out of the engine."""
         self.scheduled_at = time.monotonic()
-        progress.running += 1
-        try:
-            vector = await engine.pool(self.sequence)
-        finally:
-            progress.running -= 1
+        vector = await engine.pool(self.sequence)
         progress.steps += 1
         self.first_token_at = time.monotonic()
         if not np.isfinite(vector).all():

@@ -1,21 +1,29 @@
 """Runs an admitted request's sequences to their ends, and writes its reply."""
 
 import asyncio
+import functools
+from collections.abc import Awaitable
 
 from slotwise.admission.admission import Work
 from slotwise.admission.pooling import Pooled
 from slotwise.common import limits
 from slotwise.common.errors import CLOSED, RequestError
+from slotwise.common.logs import label
 from slotwise.protocol.engine import Engine
 from slotwise.protocol.events import Events, Output
 from slotwise.scheduling.lobby import SMALL_BYTES
 from slotwise.scheduling.pending import Pending
 from slotwise.scheduling.pool import FairPool
 from slotwise.scheduling.scheduler import Scheduler
+from slotwise.scheduling.tenants import Tenant
 from slotwise.service.exchange import Exchange
 from slotwise.service.generation import Emit, Generation
+from slotwise.service.metrics import Recorder
 from slotwise.service.pacing import Pacer
 from slotwise.service.pooling import Pooling
+from slotwise.service.supervised import SupervisedEngine
+from slotwise.service.supervisor import has_returned
+from slotwise.service.suspects import Case
 from slotwise.service.watchdog import Progress
 from slotwise.text.vocabulary import Vocabulary
 
@@ -25,44 +33,53 @@ _BYTES_A_TOKEN, _BYTES_A_SCORED_TOKEN = 32, 512  # about, in a whole reply
 class Runner:
     def __init__(
         self,
-        engine: Engine,
+        engine: SupervisedEngine,
         vocabulary: Vocabulary,
         scheduler: Scheduler,
         pending: Pending,
         pool: FairPool,
         pacer: Pacer,
-        progress: Progress,
+        recorder: Recorder,
     ) -> None:
-        self._engine, self._vocabulary, self._progress = engine, vocabulary, progress
+        self._engine, self._vocabulary, self._recorder = engine, vocabulary, recorder
+        self._supervisor = engine.supervisor
         self._scheduler, self._pending, self._pool, self._pacer = scheduler, pending, pool, pacer
 
     async def run(self, exchange: Exchange, work: Work) -> bytes:
         """Return the reply's last bytes. If one sequence fails, the others are aborted."""
         renderer = work.renderer
+        emit = self._emitter(exchange, work) if renderer.wants_every_token else None
         exchange.runs = [
             Pooling(part, self._vocabulary)
             if isinstance(part, Pooled)
-            else Generation(index, part, self._vocabulary)
+            else Generation(
+                index, part, self._vocabulary, self._engine.info, emit, renderer.streams
+            )
             for index, part in enumerate(work.parts)
         ]
         exchange.set_headers(renderer.content_type)
         exchange.buffer.whole = not renderer.streams
-        emit = self._emitter(exchange, work) if renderer.wants_every_token else None
+        runs = exchange.runs
+        case = Case(
+            f"the request {label(exchange.id)}",
+            [run.sequence for run in runs],
+            lambda: sum(run.all_tokens for run in runs),
+        )
         if len(exchange.runs) == 1:
-            await self._run_one(exchange, work, exchange.runs[0], emit)
+            await self._run_one(exchange, work, runs[0], case)
         else:
-            await self._run_all(exchange, work, emit)
+            await self._run_all(exchange, work, case)
         outputs = exchange.outputs
         size = _reply_size(outputs)
         if renderer.streams or size <= SMALL_BYTES:
             return renderer.end(outputs)
         return await self._pool.sized(size).run(work.tenant, renderer.end, outputs)
 
-    async def _run_all(self, exchange: Exchange, work: Work, emit: Emit | None) -> None:
+    async def _run_all(self, exchange: Exchange, work: Work, case: Case) -> None:
         tasks: list[asyncio.Task[None]] = []
         try:
             for run in exchange.runs:
-                tasks.append(asyncio.create_task(self._run_one(exchange, work, run, emit)))
+                tasks.append(asyncio.create_task(self._run_one(exchange, work, run, case)))
                 await asyncio.sleep(0)  # so that starting many does not hold up other streams
                 if len(tasks) == 1 and run.sequence.constraint:
                     # The engine has then compiled the constraint, and the others find it cached.
@@ -79,12 +96,24 @@ class Runner:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _run_one(
-        self, exchange: Exchange, work: Work, run: Generation | Pooling, emit: Emit | None
+        self, exchange: Exchange, work: Work, run: Generation | Pooling, case: Case
     ) -> None:
         entries = exchange.lease.entries
         entry = entries[run.output.prompt.index % len(entries)]
-        async with self._scheduler.place(run.sequence, work.tenant, entry) as tenant:
-            await run.run(self._engine, self._progress, tenant, emit)
+        supervisor, ticket = self._supervisor, self._scheduler.ticket(run, work.tenant, entry)
+        while not run.output.finished:
+            async with self._scheduler.place(ticket) as tenant:
+                call = functools.partial(_attempt, run, supervisor.progress, tenant)
+                # It keeps its place through a restart, and gives it up for a pause.
+                while not (run.output.finished or ticket.is_paused):
+                    run.task = asyncio.create_task(supervisor.attempt(case, call))
+                    try:
+                        is_cut_short = not await has_returned(run.task)
+                    finally:
+                        run.task = None
+                    run.raise_own_error()
+                    if is_cut_short and run.output.ids and not run.output.finished:
+                        self._recorder.note_resumed("pause" if ticket.is_paused else "restart")
 
     def _emitter(self, exchange: Exchange, work: Work) -> Emit:
         buffer, record, write = exchange.buffer, work.renderer.record, self._pacer.write
@@ -101,6 +130,12 @@ class Runner:
                         self._pending.hold_bytes(work.tenant, exchange, work.size + buffer.unsent)
 
         return emit
+
+
+def _attempt(
+    run: Generation | Pooling, progress: Progress, tenant: Tenant, engine: Engine
+) -> Awaitable[None]:
+    return run.attempt(engine, progress, tenant)
 
 
 def _reply_size(outputs: list[Output]) -> int:

@@ -7,7 +7,13 @@ from slotwise.adapters.registry import Registry
 from slotwise.admission.admission import Admission, Work
 from slotwise.common import limits, logs
 from slotwise.common.context import CURRENT, Caller
-from slotwise.common.errors import CLOSED, RETRYABLE, EngineDeadError, RequestError, describe
+from slotwise.common.errors import (
+    CLOSED,
+    RETRYABLE,
+    RequestError,
+    UnrenderableError,
+    describe,
+)
 from slotwise.dialects.registry import DialectRegistry
 from slotwise.intake import bodies, lines
 from slotwise.intake.callers import Callers
@@ -15,7 +21,6 @@ from slotwise.intake.controls import Controls
 from slotwise.intake.intake import Intake
 from slotwise.intake.media import MediaFetcher
 from slotwise.protocol.dialect import RawRequest, Reply, Request, UserCode
-from slotwise.protocol.engine import Engine
 from slotwise.protocol.jobs import GenerateJob, TokenizeJob
 from slotwise.scheduling.lobby import Lobby, Seat
 from slotwise.scheduling.pending import Pending
@@ -28,7 +33,7 @@ from slotwise.service.metrics import Recorder
 from slotwise.service.outcome import outcome_of
 from slotwise.service.pacing import Pacer
 from slotwise.service.runner import Runner
-from slotwise.service.watchdog import Watchdog
+from slotwise.service.supervised import SupervisedEngine
 from slotwise.settings.model import Settings
 from slotwise.settings.tenants import UNKNOWN_TENANT
 from slotwise.wire import headers
@@ -41,19 +46,17 @@ class Service:
     def __init__(
         self,
         settings: Settings,
-        engine: Engine,
+        engine: SupervisedEngine,
         dialects: DialectRegistry,
         adapters: Registry,
         code: UserCode | None = None,
     ) -> None:
-        self.settings, self.engine = settings, engine
+        self.settings, self.info, self.supervisor = settings, engine.info, engine.supervisor
         self.dialects, self.adapters = dialects, adapters
         self.exchanges: set[Exchange] = set()
         self.lobby, self.pending = Lobby(settings), Pending(settings)
         self.batch_size = engine.info.batch_size or settings.batch_size
-        self.scheduler = Scheduler(
-            settings, self.batch_size, adapters.residency, engine.info.orders_its_queue
-        )
+        self.scheduler = Scheduler(settings, self.batch_size, adapters.residency, engine.info)
         self._loop, self._code = asyncio.get_running_loop(), code or UserCode()
         self._pool = pool = FairPool()
         self._intake = Intake(settings, dialects, adapters, code, pool)
@@ -62,10 +65,7 @@ class Service:
         self._media = MediaFetcher(settings, engine.info, pool)
         self.admission = Admission(engine, settings, pool)
         self._pacer = Pacer(settings.max_stream_delay)
-        self.watchdog = Watchdog(engine, settings.stall_timeout)
-        self.watchdog.thread_probe = self._intake.hooks.stuck
-        self.watchdog.engine_probe = adapters.residency.stuck
-        self.watchdog.listeners.append(self.stop_all)
+        self.recorder = Recorder(self.exchanges.__len__, self.scheduler.tenants)
         self._runner = Runner(
             engine,
             self.admission.vocabulary,
@@ -73,9 +73,11 @@ class Service:
             self.pending,
             pool,
             self._pacer,
-            self.watchdog.progress,
+            self.recorder,
         )
-        self.recorder = Recorder(self.exchanges.__len__, self.scheduler.tenants)
+        self.supervisor.thread_probe = self._intake.hooks.stuck
+        self.supervisor.on_failure.append(self.stop_all)
+        self.supervisor.on_restart = self.recorder.note_restart
         adapters.on_removed = self.recorder.forget_adapter
         adapters.on_refused = self.recorder.note_refused_adapter
         self._billing = Billing(self._code.on_finish) if self._code.on_finish else None
@@ -100,7 +102,6 @@ class Service:
             exchange.stop(error)
 
     async def close(self) -> None:
-        self.watchdog.close()
         self.stop_all(RequestError("the server is shutting down", 503))
         if tasks := [exchange.task for exchange in self.exchanges if exchange.task]:
             await asyncio.wait(tasks, timeout=2)
@@ -109,7 +110,7 @@ class Service:
         self._intake.close()
         self._pool.close()
         self.admission.close()
-        await self.engine.close()
+        await self.supervisor.close()
         self.adapters.close()
 
     async def _serve(self, exchange: Exchange) -> bytes:
@@ -128,8 +129,8 @@ class Service:
         return await self._runner.run(exchange, work)
 
     async def _identify(self, exchange: Exchange, seat: Seat) -> Caller:
-        if self.watchdog.failure:
-            raise RequestError(self.watchdog.failure.message, 503)
+        if self.supervisor.failure:
+            raise RequestError(self.supervisor.failure.message, 503)
         caller = exchange.caller or await self.callers.identify(exchange.raw.headers, seat)
         exchange.caller = caller
         exchange.tenant = exchange.context.tenant = caller.tenant
@@ -169,12 +170,19 @@ class Service:
             self.pending.check(tenant, min(job.sequences, limits.SEQUENCES), request.size)
         if isinstance(job, GenerateJob) and (media := job.media):
             await self._media.fetch(media, tenant)
-        if isinstance(job, TokenizeJob):
-            return Reply(await self.admission.tokenize(request, job), {})
-        return await self.admission.admit(request)
+            await self.supervisor.wait_until_up()  # the engine's own processor reads them
+        try:
+            if isinstance(job, TokenizeJob):
+                return Reply(await self.admission.tokenize(request, job), {})
+            return await self.admission.admit(request)
+        except UnrenderableError:
+            if isinstance(job, GenerateJob) and job.media:
+                await self.supervisor.check_health()  # the cause may be the engine's death
+            raise
 
     def _enter(self, exchange: Exchange, work: Work) -> None:
         """Count the request. Only now may it shed another, and `_finish` takes it out again."""
+        self.supervisor.killers.check([part.sequence for part in work.parts])
         self.pending.enter(work.tenant, exchange, len(work.parts), work.size)
         lengths = {part.prompt_index: part.sequence.prompt_length for part in work.parts}
         exchange.prepaid_tokens = sum(lengths.values())
@@ -237,8 +245,6 @@ class Service:
             error = error or RequestError("the server is shutting down", 503)
         else:
             error = task.exception()
-        if isinstance(error, EngineDeadError):
-            self.watchdog.declare(error)
         if error is None:
             return None
         if isinstance(error, RequestError):

@@ -1,71 +1,40 @@
-"""Notices an engine that has died or returns nothing, and threads that are stuck for good."""
+"""Notices an engine that has work but returns nothing."""
 
-import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from slotwise.common.errors import EngineDeadError, describe
 from slotwise.common.logs import log
 from slotwise.protocol.engine import Engine
 
 
 @dataclass(slots=True)
 class Progress:
-    running: int = 0  # sequences in the engine
-    steps: int = 0  # that it has returned so far
+    steps: int = 0  # that the engine has returned so far
 
 
 class Watchdog:
-    def __init__(self, engine: Engine, stall_timeout: float) -> None:
-        self._engine, self._stall_timeout = engine, stall_timeout
-        self.progress = Progress()
-        self.failure: EngineDeadError | None = None
-        self.listeners: list[Callable[[EngineDeadError], object]] = []
-        # Each is given the timeout, and says what has been stuck for that long, if anything has.
-        self.thread_probe: Callable[[float], str | None] = lambda seconds: None
-        self.engine_probe: Callable[[float], str | None] = lambda seconds: None
-        self._task = asyncio.get_running_loop().create_task(self._watch())
+    """It counts ticks, not the clock: time in which the loop was blocked is not the engine's."""
 
-    async def healthy(self) -> bool:
-        if not self.failure:
-            try:
-                await self._engine.check_health()
-            except EngineDeadError as error:
-                self.declare(error)
-            except Exception as error:
-                self.declare(EngineDeadError(describe(error)))
-        return not self.failure
+    def __init__(self, stall_timeout: float, progress: Progress) -> None:
+        self._timeout, self._progress = stall_timeout, progress
+        self.tick_seconds = min(0.5, stall_timeout / 2 or 0.5)
+        self.reset()
 
-    def declare(self, failure: EngineDeadError) -> None:
-        if not self.failure:
-            self.failure = failure
-            log.critical("%s", failure.message)
-            for listener in self.listeners:
-                listener(failure)
+    def reset(self) -> None:
+        self._seen, self._silent, self._loading = self._progress.steps, 0.0, 0.0
 
-    def close(self) -> None:
-        self._task.cancel()
-
-    async def _stuck(self) -> str | None:
-        # A call to the engine may only be waiting for a long step to end.
-        if self.engine_probe(self._stall_timeout) and not await self._engine.is_working():
-            return self.engine_probe(self._stall_timeout)
-        return self.thread_probe(self._stall_timeout)
-
-    async def _watch(self) -> None:
-        tick = min(1.0, self._stall_timeout / 2 or 1.0)
-        seen, silent = 0, 0.0
-        while await self.healthy():
-            await asyncio.sleep(tick)
-            # Ticks, not the clock: time in which this loop was blocked is not the engine's fault.
-            silent = silent + tick if self.progress.running and self.progress.steps == seen else 0.0
-            seen = self.progress.steps
-            if self._stall_timeout and (stuck := await self._stuck()):
-                self.declare(EngineDeadError(f"{stuck} (option.stall_timeout)"))
-            if 0 < self._stall_timeout < silent:
-                silent = 0.0
-                reason = f"no token for {self._stall_timeout:g} s (option.stall_timeout)"
-                if await self._engine.is_working() or self.progress.steps != seen:
-                    log.warning("%s, but the engine is still working", reason)
-                else:
-                    self.declare(EngineDeadError(reason))
+    async def tick(self, engine: Engine, has_work: bool, is_loading: bool) -> str | None:
+        """Say why the engine counts as stalled, if it does."""
+        is_silent = has_work and self._progress.steps == self._seen
+        self._silent = self._silent + self.tick_seconds if is_silent else 0.0
+        self._loading = self._loading + self.tick_seconds if is_loading else 0.0
+        self._seen = self._progress.steps
+        if not 0 < self._timeout < max(self._silent, self._loading):
+            return None
+        was_loading = self._loading > self._timeout
+        what = "an adapter's loading or unloading has not ended" if was_loading else "no token"
+        reason = f"{what} for {self._timeout:g} s (option.stall_timeout)"
+        self.reset()
+        if await engine.is_working() or not (was_loading or self._progress.steps == self._seen):
+            log.warning("%s, but the engine is still working", reason)
+            return None
+        return reason

@@ -132,6 +132,9 @@ class Options(BaseModel):
     adapter_max_bytes: _Count = _about(2 << 30, "The largest adapter that is fetched.")
 
     fair_scheduling: bool = _about(True, "`false` gives the engine each sequence as it arrives.")
+    pause_sequences: bool = _about(
+        True, "Pause a sequence of the tenant that is furthest ahead, for one that is owed a place."
+    )
     tenant_header: str | None = _about(
         None,
         "A header or custom attribute that names the tenant. Unset, the tenant is the adapter.",
@@ -222,7 +225,7 @@ class Options(BaseModel):
         1 << 30, "Large bodies and unread replies, together. At least 8 times the largest body."
     )
     stall_timeout: float = _about(
-        120, "Seconds with work but no token before the engine counts as dead; 0 is never.", ge=0
+        120, "Seconds with work but no token before the engine is restarted; 0 is never.", ge=0
     )
     drain_timeout: float = _about(
         20, "Native host: seconds that running requests get after SIGTERM.", ge=0

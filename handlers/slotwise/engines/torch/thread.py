@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import queue
 import threading
 from abc import abstractmethod
@@ -45,6 +46,16 @@ def _deliver(outbox: Outbox) -> None:
         receiver.put(item)
 
 
+def _uses_cuda() -> bool:
+    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+
+
+def _check_device(outbox: Outbox) -> None:
+    """After a device-side error, every later CUDA call raises. That is the engine's death."""
+    if _uses_cuda() and any(isinstance(item, RequestError) for _, item in outbox):
+        torch.cuda.synchronize()
+
+
 class ThreadedEngine(Engine, Generic[W]):
     batch: W
 
@@ -79,6 +90,7 @@ class ThreadedEngine(Engine, Generic[W]):
                     for work in self.batch.stages:
                         work()
                         if outbox := self.batch.take_outbox():
+                            _check_device(outbox)
                             self._loop.call_soon_threadsafe(_deliver, outbox)
                     was_idle = not len(self.batch)
             self._failure = "it was closed"
@@ -99,6 +111,7 @@ class ThreadedEngine(Engine, Generic[W]):
         return True
 
     async def load_adapter(self, adapter: Adapter) -> None:
+        await self.check_health()
         weights = await asyncio.to_thread(self.batch.lora.read, adapter)
         self._commands.put(functools.partial(self.batch.lora.add, adapter.engine_id, weights))
 
@@ -112,3 +125,20 @@ class ThreadedEngine(Engine, Generic[W]):
     async def close(self) -> None:
         self._commands.put(None)
         await asyncio.to_thread(self._thread.join, 5)
+        if not self._thread.is_alive():
+            self.layers = None
+            vars(self).pop("batch", None)
+
+    def why_not_replaceable(self) -> str | None:
+        if not _uses_cuda():
+            return None
+        if self._thread.is_alive():
+            return "its thread is stuck, and keeps the GPU's memory"
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            return f"this process's CUDA context is spoilt: {error}"
+        gc.unfreeze()
+        gc.collect()
+        torch.cuda.empty_cache()  # or the next engine would size its cache by what is left
+        return None

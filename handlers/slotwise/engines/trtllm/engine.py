@@ -13,9 +13,10 @@ import transformers
 from tensorrt_llm.executor import LoRARequest
 
 from slotwise.common.errors import EngineDeadError, LoadError, RequestError, describe
+from slotwise.common.tasks import in_daemon_thread
 from slotwise.common.types import Json
 from slotwise.engines.base import Inbox, accepted, end_tokens
-from slotwise.engines.trtllm import arguments, compat, parts, prompt_scores, sampling
+from slotwise.engines.trtllm import arguments, compat, prompt_scores, reservations, sampling
 from slotwise.protocol.engine import Adapter, Engine, EngineInfo, Sequence, Sink, Step
 from slotwise.protocol.events import RankedLogprobs
 from slotwise.settings.model import Settings
@@ -106,7 +107,9 @@ class TrtllmEngine(Engine):
             constraint_libraries=[backend] if backend else [],
             batch_size=_batch_size(values),
         )
-        self._planner = parts.Planner(profile, self.info, compat.longest_prefill(profile, llm))
+        self._planner = reservations.Planner(
+            profile, self.info, compat.longest_prefill(profile, llm)
+        )
         compat.announce(profile, self._probe, values)
         self._watchdog = asyncio.get_running_loop().create_task(self._watch())
 
@@ -153,19 +156,16 @@ class TrtllmEngine(Engine):
                 prompt_scores.from_logits, result.context_logits, prompt, vocab_size, alternatives
             )
 
-    def _step(self, sequence: Sequence, output: Any, sent: int, done: int) -> Step:
-        """Copy what is new. The object is the same each time, and its diffs can be stale.
-
-        `sent` tokens of this part have been passed on, and `done` of the whole sequence.
-        """
+    def _step(self, sequence: Sequence, output: Any, sent: int) -> Step:
+        """Copy what is new. The object is the same each time, and its diffs can be stale."""
         tokens, finish = list(output.token_ids[sent:]), output.finish_reason
         if finish in ("cancelled", "timeout"):
             raise RequestError(f"TensorRT-LLM ended the request with the reason {finish}", 500)
-        if len(tokens) > sequence.max_tokens - done:
-            tokens, finish = tokens[: sequence.max_tokens - done], "length"
-        ends = parts.ending_tokens(sequence, self.info)
+        if len(tokens) > sequence.max_tokens - sent:
+            tokens, finish = tokens[: sequence.max_tokens - sent], "length"
+        ends = reservations.ending_tokens(sequence, self.info)
         # With ignore_eos it drops the stop tokens too, and 1.0 knows only one end token.
-        early = sequence.sampling.min_tokens - done
+        early = sequence.sampling.min_tokens - sent
         if (
             at := next((i for i, t in enumerate(tokens) if t in ends and i >= early), None)
         ) is not None:
@@ -176,7 +176,7 @@ class TrtllmEngine(Engine):
                 "end token, and another end or stop token came first",
                 param="min_tokens",
             )
-        if finish is None and done + len(tokens) == sequence.max_tokens:
+        if finish is None and sent + len(tokens) == sequence.max_tokens:
             finish = "length"
         step = Step(tokens, finish=finish)
         positions = (output.logprobs or [])[sent : sent + len(tokens)]
@@ -203,52 +203,35 @@ class TrtllmEngine(Engine):
             return RequestError(f"TensorRT-LLM refuses the request: {error}")
         return RequestError(f"TensorRT-LLM failed: {describe(error)}", 500)
 
-    async def _run_part(
-        self,
-        sequence: Sequence,
-        output: list[int],
-        scores: list[RankedLogprobs | None] | None,
-        inbox: Inbox,
-    ) -> None:
-        """Generate the next part of a sequence, and add its tokens to `output`."""
-        before = len(output)
-        part = self._planner.next_part(sequence, before)
-        logprobs = None
-        if sequence.logprobs is not None and self._profile.scores_tokens:
-            logprobs = max(sequence.logprobs, 1)  # before 1.3, 0 means no scores at all
-        params = sampling.sampling_params(sequence, part, before, self.info.vocab_size, logprobs)
-        prompt = sequence.token_ids + output
-        with self._submitted(
-            sequence, prompt, params, sequence.cache_salt, streaming=True
-        ) as result:
-            async for _ in result:
-                if error := compat.request_error(result):
-                    raise ValueError(error)
-                step = self._step(sequence, result.outputs[0], len(output) - before, len(output))
-                if not output:
-                    step.prompt_logprobs = scores
-                    step.cached_tokens = getattr(result, "cached_tokens", 0)
-                output.extend(step.token_ids)
-                # A part that is shorter than planned has met the worker's own limit.
-                full = len(output) - before >= (part.max_tokens or 0)
-                goes_on = step.finish == "length" and full and not part.last
-                if goes_on:
-                    step.finish = None
-                inbox.put(step)
-                if goes_on or inbox.ended.done():
-                    return
-        inbox.put(Step((), finish="stop"))
-
     async def _relay(self, sequence: Sequence, inbox: Inbox) -> None:
-        output: list[int] = []
+        sent = 0
         try:
             scores = None
             if sequence.prompt_logprobs is not None:
                 scores = await self._score_prompt(sequence, sequence.prompt_logprobs)
-            while not inbox.ended.done():
-                await self._run_part(sequence, output, scores, inbox)
+            part, logprobs = self._planner.next_part(sequence), None
+            if sequence.logprobs is not None and self._profile.scores_tokens:
+                logprobs = max(sequence.logprobs, 1)  # before 1.3, 0 means no scores at all
+            params = sampling.sampling_params(sequence, part, self.info.vocab_size, logprobs)
+            prompt, salt = sequence.token_ids, sequence.cache_salt
+            with self._submitted(sequence, prompt, params, salt, streaming=True) as result:
+                async for _ in result:
+                    if error := compat.request_error(result):
+                        raise ValueError(error)
+                    step = self._step(sequence, result.outputs[0], sent)
+                    if not sent:
+                        step.prompt_logprobs = scores
+                        step.cached_tokens = getattr(result, "cached_tokens", 0)
+                    sent += len(step.token_ids)
+                    # A part that is shorter than planned has met the worker's own limit.
+                    if step.finish == "length" and not part.last and sent >= (part.max_tokens or 0):
+                        step.finish, step.yields = None, True
+                    inbox.put(step)
+                    if inbox.ended.done():
+                        return
+            inbox.put(Step((), finish="stop"))
         except Exception as error:
-            inbox.put(self._as_failure(error, begun=bool(output)))
+            inbox.put(self._as_failure(error, begun=bool(sent or sequence.resumed_tokens)))
 
     def check(self, sequence: Sequence) -> None:
         sampling.check(sequence, self._profile)
@@ -325,7 +308,7 @@ async def load(settings: Settings) -> TrtllmEngine:
         llm_class = compat.llm_class(release, backend)
         values = arguments.llm_arguments(settings, release)
         profile = compat.resolve(release, backend, values, speculation)
-        llm = llm_class(**values)
+        llm = await in_daemon_thread(lambda: llm_class(**values))
     except (ValueError, TypeError, RuntimeError, ImportError) as error:
         raise LoadError(f"TensorRT-LLM did not start: {describe(error)}") from error
     try:

@@ -14,7 +14,7 @@ from slotwise.common.checks import Check, from_annotation, integer, number
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.engines.trtllm.compat import Profile
-from slotwise.engines.trtllm.parts import Part
+from slotwise.engines.trtllm.reservations import Part
 from slotwise.protocol.engine import Sequence
 from slotwise.protocol.jobs import Constraint
 
@@ -92,10 +92,9 @@ def _guided(constraint: Constraint) -> Any:
     return GuidedDecodingParams(**{constraint.kind: constraint.value})
 
 
-def _seed(sequence: Sequence, done: int) -> int | None:
+def _seed(sequence: Sequence) -> int | None:
     if sequence.sampling.seed is not None:
-        # A later part must not replay the first one's random numbers, nor another choice's.
-        return (sequence.sampling.seed + (done << 32)) % 2**63
+        return sequence.sampling.seed
     if sequence.sampling.temperature:
         return secrets.randbits(63)  # without one, the C++ sampler starts every request at seed 0
     return None
@@ -106,9 +105,7 @@ def prefill_params() -> Any:
     return SamplingParams(max_tokens=1, top_k=1, return_context_logits=True, detokenize=False)
 
 
-def sampling_params(
-    sequence: Sequence, part: Part, done: int, vocab_size: int, logprobs: int | None
-) -> Any:
+def sampling_params(sequence: Sequence, part: Part, vocab_size: int, logprobs: int | None) -> Any:
     """Build a fresh object: TensorRT-LLM writes into it, and into its lists."""
     options: Json = sequence.sampling.requested()
     if any(token >= vocab_size or token < 0 for token in options.get("bad_token_ids", ())):
@@ -116,7 +113,9 @@ def sampling_params(
     options["min_tokens"] = part.min_tokens
     if any(options.get(name) for name in _OUTPUT_PENALTIES):
         # Only the output counts, and that includes the earlier parts' output in a part's prompt.
-        options.setdefault("prompt_ignore_length", len(sequence.token_ids))
+        options.setdefault(
+            "prompt_ignore_length", len(sequence.token_ids) - sequence.resumed_tokens
+        )
     if bias := {**options.pop("logit_bias", {}), **dict.fromkeys(part.banned, _BANNED)}:
         options["embedding_bias"] = torch.zeros(vocab_size, dtype=torch.float32)
         options["embedding_bias"][list(bias)] = torch.tensor(list(bias.values()))
@@ -131,7 +130,7 @@ def sampling_params(
     return SamplingParams(
         **options,
         max_tokens=part.max_tokens,
-        seed=_seed(sequence, done),
+        seed=_seed(sequence),
         logprobs=logprobs,
         guided_decoding=_guided(sequence.constraint) if sequence.constraint else None,
         include_stop_str_in_output=True,  # or it cuts a stop token out of the ids

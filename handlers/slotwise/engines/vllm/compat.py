@@ -3,6 +3,7 @@
 `worker.py` is the part that runs inside vLLM's worker processes.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from vllm import envs
 from vllm.config.lora import LoRAConfig
 from vllm.platforms import current_platform
 
+from slotwise.common import processes
 from slotwise.common.errors import NotFiniteError
 from slotwise.common.logs import log
 from slotwise.protocol.engine import EngineLimits, Step
@@ -217,6 +219,15 @@ class Shortcut:
             scores = output.new_logprobs
             take(Step(tokens) if scores is None else _scored(tokens, scores, alternatives))
         return self._usual(others, now, totals, **more)
+
+
+def processes_of(llm: Any) -> set[tuple[int, int]]:
+    """List the engine's cores and their workers, where /proc can tell."""
+    manager = getattr(llm.engine_core.resources, "engine_manager", None)
+    pids = [core.pid for core in getattr(manager, "processes", ())]
+    if not os.path.isdir("/proc/self"):
+        return set()
+    return processes.descendants({(pid, processes.started(pid) or 0) for pid in pids})
 
 
 def give_prompt_to_parser(parser: Any, token_ids: list[int]) -> None:

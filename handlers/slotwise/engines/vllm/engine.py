@@ -12,6 +12,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine import exceptions
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from slotwise.common import processes
 from slotwise.common.errors import (
     EngineDeadError,
     LoadError,
@@ -20,6 +21,7 @@ from slotwise.common.errors import (
     describe,
 )
 from slotwise.common.logs import log
+from slotwise.common.tasks import in_daemon_thread
 from slotwise.common.types import Json
 from slotwise.engines.base import accepted, end_tokens, to_torch
 from slotwise.engines.vllm import (
@@ -37,6 +39,7 @@ from slotwise.engines.vllm.outputs import Reader
 from slotwise.engines.vllm.parsers import Parsers
 from slotwise.protocol.engine import Adapter, Engine, EngineInfo, Sequence, Sink
 from slotwise.settings.model import POOLING_TASKS, Settings
+from slotwise.settings.parallel import layout_of
 
 _DEAD = "vLLM's engine process has died"
 _MOST_LOGPROBS = 1024  # where vLLM is told to allow any number
@@ -52,6 +55,8 @@ class VllmEngine(Engine):
         self.llm, self._stall_timeout = llm, settings.stall_timeout
         compat.fail_requests_with_nans(llm)  # first, so that it sees only what the shortcut leaves
         self.shortcut, self._salts = compat.Shortcut(llm), nans.CacheSalts()
+        self._processes = compat.processes_of(llm)
+        self._is_on_one_host = layout_of(settings).on_one_host
         self._by_priority = llm.vllm_config.scheduler_config.policy == "priority"
         config, tokenizer = llm.model_config, llm.renderer.tokenizer
         if config.runner_type != "generate" and not settings.pools:
@@ -84,6 +89,7 @@ class VllmEngine(Engine):
             limits=compat.limits(llm.vllm_config, len(eos_ids)),
             chat_template=None if settings.pools else renderer.found_template(),
             renders_every_chat=renderer.renders_every_chat,
+            hides_state=bool(config.logits_processors),
             defers_constraints=True,
             media=compat.media_limits(llm.renderer),
         )
@@ -217,7 +223,17 @@ class VllmEngine(Engine):
         return True
 
     async def close(self) -> None:
-        self.llm.shutdown()
+        await in_daemon_thread(self._shut_down)
+
+    def _shut_down(self) -> None:
+        try:
+            self.llm.shutdown()
+        finally:
+            if self._processes:  # workers may outlive their core, and would keep the GPUs
+                processes.kill(self._processes)
+
+    def why_not_replaceable(self) -> str | None:
+        return None if self._is_on_one_host else "its other hosts cannot be restarted from here"
 
 
 async def load(settings: Settings) -> VllmEngine:
@@ -229,7 +245,8 @@ async def load(settings: Settings) -> VllmEngine:
     parallel.prepare(settings, args)
     try:
         # This context chooses the same batch sizes for each kind of GPU as `vllm serve` gets.
-        llm = AsyncLLM.from_engine_args(args, usage_context=UsageContext.OPENAI_API_SERVER)
+        context = UsageContext.OPENAI_API_SERVER
+        llm = await in_daemon_thread(lambda: AsyncLLM.from_engine_args(args, usage_context=context))
     except Exception as error:
         raise LoadError(f"vLLM did not start: {describe(error)}") from error
     try:

@@ -21,7 +21,8 @@ _MOST_ROWS = 512
 def _batch(service: Service) -> Json:
     running: list[Json] = []
     waiting: list[Json] = []
-    slots = service.scheduler.slots
+    places = service.scheduler.places.values()
+    slots = {place.ticket.run.sequence.key: place.slot for place in places}
     for exchange in sorted(service.exchanges, key=lambda exchange: exchange.arrived):
         who = {"id": label(exchange.id), "tenant": label(exchange.tenant or UNKNOWN_TENANT)}
         unfinished = [each for each in exchange.runs if not each.output.finished]

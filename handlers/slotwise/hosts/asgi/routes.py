@@ -26,12 +26,14 @@ def _router(service: Service) -> Router:
     started = int(time.time())
 
     async def ping(_: Request) -> Response:
-        if await service.watchdog.healthy():
-            return JSONResponse({"status": "Healthy"})
+        # SageMaker replaces an instance that fails its pings, which is slower than a restart and
+        # loses the requests that wait for it.
+        if failure := service.supervisor.failure:
+            return JSONResponse(
+                {"status": "Unhealthy", "error": str(failure)}, 503, failure.headers
+            )
         return JSONResponse(
-            {"status": "Unhealthy", "error": str(service.watchdog.failure)},
-            503,
-            {"Retry-After": "1"},
+            {"status": "Restarting" if service.supervisor.is_restarting else "Healthy"}
         )
 
     async def model_cards(request: Request) -> list[Json]:
@@ -46,7 +48,7 @@ def _router(service: Service) -> Router:
                 "created": started,
                 "owned_by": "slotwise",
                 "parent": None if name in bases else bases[0],
-                "max_model_len": service.engine.info.context_length,
+                "max_model_len": service.info.context_length,
             }
             for name in service.adapters.names_for(caller)
         ]

@@ -48,6 +48,10 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self._service, self._on_ready = service, on_ready
+        loop = asyncio.get_running_loop()
+        service.supervisor.on_failure.append(
+            lambda _: loop.call_later(_LAST_BYTES_SECONDS, setattr, self, "should_exit", True)
+        )
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -82,6 +86,8 @@ def run(
             await _Server(service, on_ready).serve([listener])
         finally:
             await service.close()
+        if failure := service.supervisor.failure:
+            raise LoadError(failure.message)
 
     try:
         import uvloop

@@ -75,6 +75,6 @@ class Publisher:
         ]
         _write(self._by_tenant.of(outcome.tenant), figures)
 
-    def adapter_refused(self) -> None:
-        _write("Adapter:any", [("AdaptersRefused", "Count", 1, "c")])
+    def count(self, event: str) -> None:
+        _write("Adapter:any", [(event, "Count", 1, "c")])
         sys.stdout.flush()

@@ -4,8 +4,8 @@ Java sends no id with a running slot, so `_slots[i]` must be Java's slot i. A sl
 Java sends its request, and removed when its item is marked as the last. If the counts ever differ,
 every running slot is failed, because an answer could otherwise go to the wrong caller.
 
-When the engine dies, the worker must exit so that Java starts another. Java notices an exit only
-during a call, and never answers the slots of that call. So:
+When no engine can be started, the worker must exit so that Java starts another. Java notices
+an exit only during a call, and never answers the slots of that call. So:
 
 1. Every request gets its error. One slot, `_last_slot`, gets it without being marked as the last.
 2. Java calls again with that slot alone, whose client has already been answered.
@@ -114,7 +114,7 @@ class RollingHost:
         headers: dict[str, str] = {}
         items, staying, closing = [], [], 0
         next_item, nothing = wire.next_item, wire.NOTHING
-        dead = self._service.watchdog.failure
+        dead = self._service.supervisor.failure
         if dead and not self._last_slot:
             # Prefer a slot that has sent nothing, since Java appends an error to a stream.
             self._last_slot = min(

@@ -102,12 +102,12 @@ class Worker:
                 return host.serve(inputs)
 
             self.handle = serve
-            service.watchdog.listeners.append(lambda _: loop.call_later(_FLUSH_SECONDS, _die))
+            service.supervisor.on_failure.append(lambda _: loop.call_later(_FLUSH_SECONDS, _die))
         return None
 
     async def _serve_batch(self, service: Service, inputs: Any) -> Any:
         reply = await dynamic.serve(service, inputs)
-        if service.watchdog.failure:
+        if service.supervisor.failure:
             _die()  # during the call, which is when Java notices; it fails the members itself
         return reply
 

@@ -1,7 +1,7 @@
-"""Divides a sequence into parts, each of which is one TensorRT-LLM request.
+"""Decides how many tokens to ask TensorRT-LLM for. Most sequences are asked for whole.
 
-A part's prompt is the sequence's prompt plus the output so far. Most sequences are one part.
-There are two reasons for more:
+The engine yields any other at the end of its part, and the service resumes it. There are two
+reasons for that:
 
 - The scheduler reserves KV cache for a request's whole max_tokens. A sequence that may run to
   the end of the context would hold all of it, so it reserves a little at a time instead.
@@ -45,7 +45,7 @@ class Planner:
                 "option.enable_chunked_prefill=true"
             )
 
-    def _room(self, sequence: Sequence, done: int) -> int:
+    def _room(self, sequence: Sequence) -> int:
         """Count the tokens that a part may have if another is to follow it."""
         if self._profile.backend != "pytorch":
             return 0  # a built engine has a limit of its own on prompts
@@ -53,13 +53,12 @@ class Planner:
             name in sequence.sampling.engine_options for name in TOP_P_DECAY
         ):
             return 0  # their state would start again with the next part
-        return self._longest_prefill - len(sequence.token_ids) - done
+        return self._longest_prefill - len(sequence.token_ids)
 
-    def next_part(self, sequence: Sequence, done: int) -> Part:
-        """Plan the part that follows the first `done` tokens of output."""
-        left, room = sequence.max_tokens - done, self._room(sequence, done)
+    def next_part(self, sequence: Sequence) -> Part:
+        left, room = sequence.max_tokens, self._room(sequence)
         ends = ending_tokens(sequence, self._info)
-        owed = max(sequence.sampling.min_tokens - done, 0) if ends else 0
+        owed = sequence.sampling.min_tokens if ends else 0
         if owed:
             one_end = len(ends) == 1 and ends == self._info.eos_ids
             exact = one_end and self._profile.counts_min_tokens
@@ -76,7 +75,7 @@ class Planner:
         if len(sequence.token_ids) + sequence.max_tokens < self._info.context_length:
             return Part(left, last=True, min_tokens=owed or None)
         # The reservation doubles, so that a long reply needs few parts.
-        size = min(max(FIRST_RESERVATION, done), room)
+        size = min(max(FIRST_RESERVATION, sequence.resumed_tokens), room)
         if 0 < size < left:
             return Part(size, last=False, min_tokens=min(owed, size) or None)
         limit = left if self._profile.clamps_max_tokens else None
