@@ -54,7 +54,8 @@ async def test_the_logits_processor_of_the_model_py_page(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{p.name}" for p in sorted(ROOT.glob("docs/*.md")))]
+    "page",
+    ["README.md", "CHANGELOG.md", *(f"docs/{p.name}" for p in sorted(ROOT.glob("docs/*.md")))],
 )
 def test_links_lead_to_a_file_and_a_heading(page):
     text = (ROOT / page).read_text()
