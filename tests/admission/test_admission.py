@@ -79,13 +79,13 @@ REFUSED = [
     ({"inputs": "hi", "parameters": [1]}, "parameters must be an object"),
     ({"requestType": "OPEN"}, "NEW_SESSION or CLOSE"),
     (["hi"], "must be a JSON object"),
-    ({"messages": HI, "tools": [{"type": "function"}]}, "tools[0].function must be an object"),
+    ({"messages": HI, "tools": [{"type": "function"}]}, "tools[0].function is missing"),
     ({"messages": HI, "chat_template": "{{ 1 }}"}, "chat_template is refused"),
     (
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
         "messages[0].content[0].image_url",
     ),
-    ({"messages": [{"role": "user"}]}, "messages[0].content must be"),
+    ({"messages": [{"role": "user"}]}, "messages[0].content is missing"),
     ({"prompt_embeds": wire_tensor(torch.zeros(512, 128))}, "512 tokens long"),
     (
         {"prompt_embeds": {**wire_tensor(torch.zeros(2, 128)), "shape": [3, 128]}},

@@ -101,7 +101,9 @@ def test_adapters_on_a_url(run, tiny, tmp_path, where):
         return eventually(lambda: text in post(server, lmi("Hi", adapters="new")).body.decode())
 
     folder = tmp_path / "model"
-    with new_server(tiny, folder, *where, adapter_roots=tiny.a.parent, max_lora_rank=4) as server:
+    wide = models.build_adapter(tiny.base, tmp_path / "wide", 5, r=16)
+    roots = f"{tiny.a.parent},{tmp_path}"
+    with new_server(tiny, folder, *where, adapter_roots=roots, max_lora_rank=8) as server:
         assert run("adapters", "add", server.url, "new", tiny.a, "--model-dir", folder).code == 0
         assert answers("11:Hi")
         assert run("adapters", "update", server.url, "new", tiny.b).code == 0
@@ -112,10 +114,10 @@ def test_adapters_on_a_url(run, tiny, tmp_path, where):
         assert "its rank 8 is above" in refused.err and answers("22:Hi")
         # Without --model-dir, only the server knows that the rank is too high.
         for action, name in (("update", "new"), ("add", "wide")):
-            refused = run("adapters", action, server.url, name, tiny.c)
+            refused = run("adapters", action, server.url, name, wide)
             assert refused.code == 1 and "max_lora_rank" in refused.err and answers("22:Hi")
         listed = run("adapters", "list", server.url).out
-        assert f"registered\t{tiny.c}" not in listed and "wide" not in listed
+        assert f"registered\t{wide}" not in listed and "wide\t" not in listed
         assert run("adapters", "add", server.url, "wide", tiny.a).code == 0
         assert run("adapters", "remove", server.url, "new").code == 0
         assert answers("is not registered")

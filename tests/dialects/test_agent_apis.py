@@ -142,7 +142,8 @@ async def test_without_a_route_the_body_or_a_header_tells_the_api(local):
     header = {"anthropic-version": "2023-06-01"}
     async with local("async", unknown_parameters="warn") as service:
         by_body = await service.ask({**MESSAGES, "anthropic_version": "bedrock-2023-05-31"})
-        by_header, chat = await service.ask(MESSAGES, header), await service.ask(MESSAGES)
+        by_header = await service.ask({**MESSAGES, "max_tokens": 9}, header)
+        chat = await service.ask(MESSAGES)
         response = await service.ask({"input": "Rain?"})
         released = await service.ask({"inputs": "Rain?", "input": "x"}, header)
     assert turn("anthropic", by_body).text == turn("anthropic", by_header).text == "Rain?"
@@ -201,8 +202,14 @@ async def test_each_api_has_its_own_errors(local):
     assert b"event: error\ndata: " in cut_message.body
 
 
-async def test_truncation_leaves_room_for_a_reply(local):
-    body = {"input": "a" * 600, "truncation": "auto", "client_metadata": {"a": "b"}}
-    async with local("async") as service:
-        replies = [await service.ask({**body, "max_output_tokens": n}) for n in (None, 12)]
-    assert [reply.json["usage"]["input_tokens"] for reply in replies] == [384, 500]
+async def test_truncation_leaves_room_for_a_reply(local, tiny):
+    turns = [("user", "a" * 400), ("assistant", "b"), ("user", "c")]
+    items = [{"role": role, "content": text} for role, text in turns]
+    body = {"input": items, "truncation": "auto", "client_metadata": {"a": "b"}}
+    async with local("async", ScriptedEngine(tiny.base, models.byte_tokenizer())) as service:
+        replies = [await service.ask({**body, "max_output_tokens": n}) for n in (None, 200, 12)]
+        lone = await service.ask({**body, "input": "a" * 600})
+    last = len(models.ids_of("user: c\nassistant:"))
+    whole = last + len(f"user: {'a' * 400}\nassistant: b\n")
+    assert [reply.json["usage"]["input_tokens"] for reply in replies] == [last, last, whole]
+    assert lone.status == 400 and "prompt is too long" in lone.error

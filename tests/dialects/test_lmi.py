@@ -168,7 +168,9 @@ async def test_framing(local, options, headers, content_type):
     [
         ("grüß".encode(), "text/plain"),
         ("grüß".encode("latin-1"), "text/plain; charset=ISO-8859-1"),
-        ('{"inputs": "grüß"}'.encode("utf-16"), "application/json"),
+        ('{"inputs": "grüß"}'.encode("utf-16"), "application/json; charset=utf-16"),
+        ('{"inputs": "grüß"}'.encode("latin-1"), "application/json; charset=latin1"),
+        ("inputs\ngrüß".encode("cp1252"), 'text/csv; charset="windows-1252"'),
         ('{"inputs": "grüß"}'.encode(), ""),
         ("id,inputs\r\n1,grüß\r\n".encode("utf-8-sig"), "text/csv"),
     ],
@@ -176,3 +178,12 @@ async def test_framing(local, options, headers, content_type):
 async def test_content_types(local, body, content_type):
     async with local() as service:
         assert (await service.ask(body, {"Content-Type": content_type})).text == "grüß"
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
+@pytest.mark.parametrize("content_type", ["application/json", "text/plain", "text/csv"])
+async def test_a_charset_is_never_guessed(local, content_type, encoding):
+    body = '{"inputs": "grüß"}'.encode(encoding)
+    async with local() as service:
+        answer = await service.ask(body, {"Content-Type": content_type})
+    assert answer.status == 400 and "name the charset in Content-Type" in answer.error

@@ -204,11 +204,13 @@ async def test_reasoning_markers_in_the_answer_are_text(serve, api):
 
 
 async def test_codexs_tools_are_flattened_and_come_back_as_they_were_offered(serve):
-    group = {"type": "namespace", "name": "maps", "tools": BODIES["responses"]["tools"]}
+    members = BODIES["responses"]["tools"]
+    group = {"type": "namespace", "name": "maps", "description": "Places", "tools": members}
     tools = [group, {"type": "custom", "name": "patch"}, {"type": "web_search"}]
     said = written({"city": "Oslo"}, "maps__weather") + written({"input": "a\nb"}, "patch")
     body = {"input": "Go", "tools": tools, "custom_data": {"say": said}}
     async with serve() as service:
+        service.engine.info.context_length = 1024
         whole = Response.model_validate((await service.ask(body)).json)
         stream = await service.ask({**body, "stream": True})
     for output in (whole.output, Response.model_validate(stream.records[-1]["response"]).output):

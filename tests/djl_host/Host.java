@@ -153,6 +153,10 @@ public class Host {
 
     static void manage(HttpExchange exchange, String[] path) throws Exception {
         Map<String, String> options = query(exchange);
+        if (path.length == 2 && exchange.getRequestMethod().equals("GET")) {
+            answer(exchange, 200, Map.of("adapters", List.copyOf(adapters.values())));
+            return;
+        }
         boolean registers = path.length == 2, removes = exchange.getRequestMethod().equals("DELETE");
         String name = registers ? options.get("name") : path[2];
         if (!registers && !adapters.containsKey(name)) {

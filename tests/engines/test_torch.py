@@ -257,7 +257,8 @@ async def test_a_generation_config_is_applied(tiny, tmp_path):
     base = shutil.copytree(tiny.base, tmp_path / "base")
     plain = models.reference(tiny.base, "Hello", 40, min_new_tokens=40)
     written = {"no_repeat_ngram_size": 1, "suppress_tokens": plain[:1], "min_new_tokens": 40}
-    (base / "generation_config.json").write_text(json.dumps({**written, "eos_token_id": 257}))
+    ends = {"eos_token_id": [models.EOS, models.SECOND_EOS]}
+    (base / "generation_config.json").write_text(json.dumps(written | ends))
     async with deploy(tmp_path / "dir", "torch", base, {}) as local:
         answer = await local.ask(lmi("Hello", 40))
     assert answer.ids == models.reference(tiny.base, "Hello", 40, **written) != plain

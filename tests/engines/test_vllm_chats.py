@@ -3,12 +3,15 @@
 import json
 
 import pytest
+from hypothesis import strategies as st
 
+from tests.dialects.test_tools import APIS, MARKERS, STEPS, both_ways
 from tests.engines.test_vllm import vllm_parsers
 from tests.support import agents, forcing, models
 from tests.support.agents import BODIES, ROUTES, turn, written
 from tests.support.deployments import deploy
 from tests.support.local import serving
+from tests.support.properties import for_all
 from tests.support.scripted import ScriptedEngine
 
 pytestmark = pytest.mark.vllm
@@ -41,6 +44,46 @@ async def test_calls_stream_after_reasoning(tiny, tmp_path, tool_parser):
             read = turn(api, stream)
             assert (read.reasoning, [json.loads(call[1]) for call in read.calls]) == ("Two.", calls)
             assert b':"y"' in stream.body  # a letter of the arguments, by itself
+
+
+@pytest.fixture
+def with_hermes(tiny, tmp_path):
+    options = {"tool_call_parser": "hermes", "reasoning_parser": "deepseek_r1"}
+    add_parser, tokenizer = vllm_parsers(tmp_path, tiny.base, **options)
+    engine = ScriptedEngine(tiny.base, tokenizer)
+    engine.info.add_parser, engine.info.defers_constraints = add_parser, True
+    return serving(tmp_path, engine)
+
+
+@APIS
+async def test_markers_inside_a_calls_strings_stay_in_the_call(with_hermes, api):
+    async def check(case):
+        values, steps = case
+        calls = [{"city": value} for value in values]
+        said = "<think>Hm.</think>Wait." + "\n".join(map(written, calls))
+        read, _ = await both_ways(service, api, said, steps, max_tokens=400)
+        assert (read.reasoning, read.text.strip()) == ("Hm.", "Wait.")
+        assert [json.loads(arguments) for _, arguments in read.calls] == calls
+
+    async with with_hermes as service:
+        await check((["a</tool_call>b"], [1]))
+        values = st.lists(MARKERS, min_size=1, max_size=2)
+        await for_all(st.tuples(values, STEPS), check, examples=20)
+
+
+@APIS
+@pytest.mark.parametrize(
+    ("reasoning", "said", "text"),
+    [
+        ("The Q: is easy", "Four Q: more", "Four"),
+        ("hm", "Use <think> and </think>.", "Use <think> and </think>."),
+        ("hm", "So.<tool_call>oops</tool_call> Sorry.", "So.<tool_call>oops</tool_call> Sorry."),
+    ],
+)
+async def test_the_answer_after_reasoning_is_whole(with_hermes, api, reasoning, said, text):
+    async with with_hermes as service:
+        read, _ = await both_ways(service, api, f"<think>{reasoning}</think>{said}", stop=["Q:"])
+    assert (read.reasoning, read.text.strip(), read.calls) == (reasoning, text, [])
 
 
 async def test_the_torch_engine_uses_vllms_parsers(tiny, tmp_path):

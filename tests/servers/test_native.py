@@ -81,7 +81,8 @@ def test_adapter_routes(server, tiny):
     about = {"name": "x", "src": str(folder / "a"), "preload": True, "pin": False}
     assert http.get("/adapters/x").json() == about
     assert http.get("/adapters?limit=2").json()["nextPageToken"] == "2"
-    assert http.get("/adapters?next_page_token=2").json() == {"adapters": [about]}
+    last_page = http.get("/adapters?next_page_token=2").json()
+    assert last_page == {"adapters": [about], "reportsErrors": True}
     assert http.delete("/adapters/x").json() == {"status": "Adapter x unregistered"}
     assert http.delete("/adapters/x").status_code == 404
     assert http.post("/adapters", json={"name": "x"}).status_code == 400

@@ -4,7 +4,9 @@ import functools
 import types
 
 import pytest
+import transformers
 
+from slotwise.chat.control_tokens import WORD_JOINER
 from tests.servers.conftest import deployment
 from tests.support import pictures
 from tests.support.client import post, together
@@ -25,6 +27,15 @@ def smolvlm(tmp_path_factory):
     expected = [pictures.reference(models[name], base, *shown, **ASKED) for name, shown in CASES]
     assert len(set(map(tuple, expected))) == len(CASES)
     return types.SimpleNamespace(base=base, adapter=adapter, expected=expected)
+
+
+def with_a_picture_in_the_third_turn():
+    body = chat(draw("red"), count=1)
+    body["messages"][:0] = [
+        {"role": "user", "content": "Is <image> an SVG tag?"},
+        {"role": "assistant", "content": "It is."},
+    ]
+    return body
 
 
 @pytest.mark.parametrize(
@@ -51,5 +62,11 @@ def test_answers_equal_generates(smolvlm, tmp_path, where):
         ]
         bodies.append(chat(pictures.saved(draw("red"))[:-80]))
         *good, broken = together([functools.partial(post, server, body) for body in bodies])
+        late = post(server, with_a_picture_in_the_third_turn())
     assert broken.status == 400 and "broken picture" in broken.error
     assert list(map(ids, good)) == smolvlm.expected
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smolvlm.base)
+    prompt_ids = late.json["prompt_token_ids"]
+    picture_at = prompt_ids.index(tokenizer.convert_tokens_to_ids("<image>"))
+    before = tokenizer.decode(prompt_ids[:picture_at]).replace(WORD_JOINER, "")
+    assert "Is <image> an SVG tag?" in before and "It is." in before

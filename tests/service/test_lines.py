@@ -17,17 +17,17 @@ def lines(*bodies):
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "charset"),
     [
-        f"{ONE}\n{TWO}".encode(),
-        f"\n{ONE}\r\n \r\n{TWO}\r\n\r\n".encode("utf-8-sig"),
-        f"{ONE}\r{TWO}\r".encode("utf-16"),
+        (f"{ONE}\n{TWO}".encode(), ""),
+        (f"\n{ONE}\r\n \r\n{TWO}\r\n\r\n".encode("utf-8-sig"), ""),
+        (f"{ONE}\r{TWO}\r".encode("utf-16"), "; charset=utf-16"),
     ],
 )
 @pytest.mark.parametrize("mode", ["rolling", "async"])
-async def test_each_line_gets_one_line(local, mode, body):
+async def test_each_line_gets_one_line(local, mode, body, charset):
     async with local(mode) as service:
-        answer = await service.ask(body, LINES)
+        answer = await service.ask(body, {"Content-Type": f"application/jsonlines{charset}"})
     assert answer.headers["content-type"] == "application/jsonlines"
     assert answer.body == '{"generated_text": "é\\u2028"}\n{"generated_text": "b"}\n'.encode()
 
@@ -63,10 +63,8 @@ async def test_the_lines_end_with_their_body(local):
         assert not service.engine.running
 
 
-async def test_a_lone_bad_line_fails_the_request_except_in_a_batch_job(local, monkeypatch):
+async def test_a_lone_bad_line_is_like_any_other(local):
     async with local() as service:
-        assert (await service.ask(lines({"inputs": ""}), LINES)).status == 400
-        monkeypatch.setenv("SAGEMAKER_BATCH_STRATEGY", "MULTI_RECORD")
         answer = await service.ask(lines({"inputs": ""}), LINES)
     assert (answer.status, answer.json["code"]) == (200, 400)
 
@@ -92,11 +90,15 @@ async def test_a_csv_as_spreadsheets_save_it(local, text):
     [
         (b"inputs\na, b\n", CSV, 400, "line 2 of the CSV has more cells"),
         (b"id,inputs\n1,a\n2,\n", CSV, 400, "line 3 of the CSV has nothing"),
+        (b'inputs\n"Never mind\nsecond\nthird', CSV, 400, "line 2 of the CSV is broken"),
+        (b"first\nsecond\nContext\nthird", CSV, 400, "line 3 of the CSV looks like its header"),
+        (f"{ONE}\n{TWO}".encode("utf-16"), LINES, 400, "name the charset in Content-Type"),
+        (b"a", {"Content-Type": "text/plain; charset=punycode"}, 415, "punycode"),
         (gzip.compress(b'{"inputs": "a"}\n' * 99), LINES, 415, "gzip"),
         (lines({"inputs": "a"}, {"inputs": "b"}), {}, 400, "Content-Type: application/jsonlines"),
         (b"1\n" * 300_000, LINES, 400, "more than 262144 lines"),
     ],
-    ids=range(5),
+    ids=range(9),
 )
 async def test_a_body_that_cannot_be_read_names_the_cause(local, body, headers, status, message):
     async with local() as service:
