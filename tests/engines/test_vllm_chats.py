@@ -25,11 +25,7 @@ async def test_calls_stream_after_reasoning(tiny, tmp_path, tool_parser):
     if tool_parser:
         options["tool_call_parser"] = tool_parser
         said = "\n".join(written(call, separators=(",", ":")) for call in calls)
-    add_parser, tokenizer = vllm_parsers(tmp_path, tiny.base, **options)
-    engine = ScriptedEngine(tiny.base, tokenizer)
-    engine.add_parser = add_parser
-    engine.amend(defers_constraints=True)
-    async with serving(tmp_path, engine) as local:
+    async with with_parsers(tmp_path, tiny.base, **options) as local:
         for api, route in ROUTES.items():
             script = {"say": f"<think>Two.</think>{said}", "steps": [3, 1, 7]}
             body = {**BODIES[api], "custom_data": script}
@@ -46,13 +42,26 @@ async def test_calls_stream_after_reasoning(tiny, tmp_path, tool_parser):
             assert b':"y"' in stream.body  # a letter of the arguments, by itself
 
 
+def with_parsers(folder, base, **options):
+    add_parser, tokenizer = vllm_parsers(folder, base, **options)
+    engine = ScriptedEngine(base, tokenizer)
+    engine.info.add_parser, engine.info.defers_constraints = add_parser, True
+    return serving(folder, engine)
+
+
 @pytest.fixture
 def with_hermes(tiny, tmp_path):
     options = {"tool_call_parser": "hermes", "reasoning_parser": "deepseek_r1"}
-    add_parser, tokenizer = vllm_parsers(tmp_path, tiny.base, **options)
-    engine = ScriptedEngine(tiny.base, tokenizer)
-    engine.info.add_parser, engine.info.defers_constraints = add_parser, True
-    return serving(tmp_path, engine)
+    return with_parsers(tmp_path, tiny.base, **options)
+
+
+@pytest.mark.parametrize("before", ["", "Wait."])
+async def test_a_broken_call_that_is_not_json_comes_back_once(tiny, tmp_path, before):
+    value = "<arg_value>a</tool_call>b</arg_value>"
+    said = f"{before}<tool_call>weather\n<arg_key>city</arg_key>\n{value}\n</tool_call>"
+    async with with_parsers(tmp_path, tiny.base, tool_call_parser="glm45") as service:
+        read = turn("chat", await service.ask({**BODIES["chat"], "custom_data": {"say": said}}))
+    assert (read.text, read.calls) == (said, [])
 
 
 @APIS

@@ -72,6 +72,7 @@ class ParserStream:
         self._ids: list[int] = []
         self._reasoning: list[str] = []
         self._content: list[str] = []
+        self._content_before_calls: str | None = None  # None until a call has begun
 
     def feed(self, text: str, token_ids: list[int], is_last: bool) -> list[Piece]:
         self._text.append(text)
@@ -99,6 +100,8 @@ class ParserStream:
         if content:
             self._content.append(content)
             pieces.append(TextDelta(content))
+        if calls and self._content_before_calls is None:
+            self._content_before_calls = "".join(self._content)
         return pieces + calls + (self._finish() if is_last else [])
 
     def _delta(self, text: str, ids: list[int], is_last: bool) -> tuple[str, str, list[Piece]]:
@@ -142,5 +145,13 @@ class ParserStream:
         pieces: list[Piece] = [ReasoningDelta(_rest(reasoning, self._reasoning))]
         if not calls:
             return [*pieces, CallsEnd(rest, ())]
-        written = text.partition("".join(self._content) or "".join(self._reasoning) or "\0")[2]
-        return [*pieces, TextDelta(rest), CallsEnd(written or text, calls)]
+        return [*pieces, TextDelta(rest), CallsEnd(self._text_of_calls(text), calls)]
+
+    def _text_of_calls(self, text: str) -> str:
+        """Return the text without what has been released before the calls and after them."""
+        content, before = "".join(self._content), self._content_before_calls
+        if before is None:
+            before = content
+        if released := before or "".join(self._reasoning):
+            text = text.partition(released)[2] or text
+        return text.removesuffix(content[len(before) :])
