@@ -207,6 +207,21 @@ async def test_a_pattern_that_would_freeze_the_engine_is_refused(deployed, tmp_p
         await deployed.adapters.register("endless", str(folder))
 
 
+async def test_an_adapters_own_template_and_end_token_apply(deployed, tmp_path):
+    folder = models.altered(deployed.sources["a"], tmp_path / "own")
+    expected = models.reference(deployed.base, list(b"Own Hello"), 8, folder)
+    end = expected[4]
+    (folder / "chat_template.jinja").write_text("Own {{ messages[0].content }}")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": end}))
+    await deployed.adapters.register("own", str(folder))
+    options = {"model": "own", "temperature": 0, "max_tokens": 8, "return_token_ids": True}
+    answer = await deployed.ask({"messages": [{"role": "user", "content": "Hello"}], **options})
+    await deployed.adapters.unregister("own")
+    (choice,) = answer.json["choices"]
+    assert choice["token_ids"] == expected[: expected.index(end) + 1]
+    assert choice["finish_reason"] == "stop"
+
+
 async def test_rank_and_alpha_patterns_are_applied_or_refused(deployed, tmp_path):
     patterns = {"rank_pattern": {"v_proj": 4}, "alpha_pattern": {r".*\.1\..*_proj": 40}}
     folder = models.build_adapter(deployed.base, tmp_path / "x", 5, **patterns)

@@ -12,7 +12,7 @@ from slotwise.common.errors import LoadError, RequestError
 from slotwise.protocol.chat import Call, Conversation, Message, Tool
 from slotwise.settings import load
 from tests.engines.conftest import sequence, steps_of
-from tests.support import models, overflowing
+from tests.support import models, overflowing, sentence_models
 from tests.support.client import lmi
 from tests.support.deployments import ON_GPU_RUNNER, deploy
 from tests.support.servers import VLLM_ON_CPU, write_model_dir
@@ -48,6 +48,15 @@ def vllm_parsers(folder, model, **options):
     settings, arguments = configured(folder, model, **options)
     tokenizer = models.byte_tokenizer()
     return Parsers(settings, tokenizer, arguments.create_model_config()).add, tokenizer
+
+
+def test_the_pooling_mode_is_passed_on_since_older_releases_do_not_find_it(tmp_path):
+    from sentence_transformers.sentence_transformer.modules import Pooling
+
+    base = sentence_models.bert(tmp_path / "base")
+    sentence_models.embedder(base, tmp_path / "saved", [Pooling(64, "mean")])
+    _, arguments = configured(tmp_path / "served", tmp_path / "saved", task="text-embedding")
+    assert arguments.pooler_config.seq_pooling_type == "MEAN"
 
 
 def test_every_kind_of_argument_passes_through(tiny, tmp_path, monkeypatch):

@@ -34,6 +34,13 @@ def test_openai_routes(server):
     assert post(server, {}, path="/nowhere").status == 404
 
 
+@on("native-async-torch")
+def test_tgis_clients_are_greedy_by_default(server):
+    body = {"inputs": "Hello", "parameters": {"max_new_tokens": 20}}
+    greedy = post(server, {**body, "do_sample": False})
+    assert post(server, body, path="/").text == greedy.text
+
+
 @native
 def test_batch_transform_is_told_how_to_send(server):
     parameters = server.http.get("/execution-parameters").json()

@@ -1,6 +1,7 @@
 """A real vision model, with an adapter, beside transformers and peft."""
 
 import functools
+import shutil
 import types
 
 import pytest
@@ -29,8 +30,8 @@ def smolvlm(tmp_path_factory):
     return types.SimpleNamespace(base=base, adapter=adapter, expected=expected)
 
 
-def with_a_picture_in_the_third_turn():
-    body = chat(draw("red"), count=1)
+def with_a_picture_in_the_third_turn(adapter):
+    body = chat(draw("red"), count=1, adapter_id=adapter)
     body["messages"][:0] = [
         {"role": "user", "content": "Is <image> an SVG tag?"},
         {"role": "assistant", "content": "It is."},
@@ -51,9 +52,12 @@ def test_answers_equal_generates(smolvlm, tmp_path, where):
     host, mode, engine = where
     options = {**OPTIONS[engine], "model_id": smolvlm.base, "adapters": {"a": smolvlm.adapter}}
     options["max_model_len"] = 512
+    own = options["adapters"]["own"] = shutil.copytree(smolvlm.adapter, tmp_path / "own")
+    template = transformers.AutoProcessor.from_pretrained(smolvlm.base).chat_template
+    (own / "chat_template.jinja").write_text("Own." + template)
     if engine == "vllm":
         options.update(max_num_batched_tokens=256, skip_mm_profiling="true")
-    with Server(write_model_dir(tmp_path, mode, **options), host) as server:
+    with Server(write_model_dir(tmp_path / "model", mode, **options), host) as server:
         # vLLM's cache would remember this picture as sent, although the request is refused.
         too_long = chat(*CASES[0][1], text="word " * 600)
         assert "prompt is too long" in post(server, too_long).error
@@ -62,11 +66,12 @@ def test_answers_equal_generates(smolvlm, tmp_path, where):
         ]
         bodies.append(chat(pictures.saved(draw("red"))[:-80]))
         *good, broken = together([functools.partial(post, server, body) for body in bodies])
-        late = post(server, with_a_picture_in_the_third_turn())
+        late = [post(server, with_a_picture_in_the_third_turn(name)) for name in ("", "own")]
     assert broken.status == 400 and "broken picture" in broken.error
     assert list(map(ids, good)) == smolvlm.expected
     tokenizer = transformers.AutoTokenizer.from_pretrained(smolvlm.base)
-    prompt_ids = late.json["prompt_token_ids"]
+    prompt_ids, own_ids = (answer.json["prompt_token_ids"] for answer in late)
+    assert tokenizer.decode(own_ids) == "Own." + tokenizer.decode(prompt_ids)
     picture_at = prompt_ids.index(tokenizer.convert_tokens_to_ids("<image>"))
     before = tokenizer.decode(prompt_ids[:picture_at]).replace(WORD_JOINER, "")
     assert "Is <image> an SVG tag?" in before and "It is." in before
