@@ -146,7 +146,8 @@ async def test_a_dead_executor_fails_the_requests_that_it_would_never_wake(serve
         for task in tasks:
             with pytest.raises(EngineDeadError):
                 await task
-        assert not await local.service.watchdog.healthy()
+        assert (await local.ask(lmi("Hi"))).status == 200
+        assert local.metric("slotwise_engine_restarts_total") == 1
 
 
 async def test_an_argument_of_the_other_back_end_stops_the_load(tiny, tmp_path):

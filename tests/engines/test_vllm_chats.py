@@ -45,7 +45,8 @@ async def test_calls_stream_after_reasoning(tiny, tmp_path, tool_parser):
 def with_parsers(folder, base, **options):
     add_parser, tokenizer = vllm_parsers(folder, base, **options)
     engine = ScriptedEngine(base, tokenizer)
-    engine.info.add_parser, engine.info.defers_constraints = add_parser, True
+    engine.add_parser = add_parser
+    engine.amend(defers_constraints=True)
     return serving(folder, engine)
 
 

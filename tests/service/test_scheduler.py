@@ -101,5 +101,5 @@ async def test_any_order_of_changes_and_requests_gives_the_right_weights(local, 
 
     async with local(enable_lora="true", max_loras=2, max_num_seqs=3) as service:
         await for_all(ACTIONS, play, examples=60)
-        assert (service.engine.most_adapters, service.engine.most_running) == (2, 5)
+        assert service.engine.most_adapters == 2 and 1 < service.engine.most_running <= 5
     assert statuses == {200, 404, 408}

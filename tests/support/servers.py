@@ -64,7 +64,7 @@ def write_model_dir(folder, mode=None, bare=None, adapters=None, model_py=None, 
     folder.mkdir(parents=True, exist_ok=True)
     options = {"entryPoint": "slotwise.handler", **MODES.get(mode, {}), **options}
     lines = {"engine": "Python", "maxWorkers": 1, "retry_threshold": 10, **(bare or {})}
-    lines.update({f"option.{name}": value for name, value in options.items()})
+    lines.update({f"option.{name}": value for name, value in options.items() if value is not None})
     (folder / "serving.properties").write_text("".join(f"{k}={v}\n" for k, v in lines.items()))
     for name, source in (adapters or {}).items():
         shutil.copytree(source, folder / "adapters" / name)

@@ -153,6 +153,6 @@ def _rest(text: str, begun: list[_Begun]) -> str:
     for call in begun:
         found = text.find(call.arguments, position)
         if found < 0:  # the parser has written the arguments anew, so their place is not known
-            return ""
+            return text
         position = found + len(call.arguments)
     return "" if _ONLY_FORMAT.fullmatch(text, position) else text[position:]
