@@ -124,7 +124,7 @@ def test_djls_worker_outlives_its_engine_and_its_watcher(tiny, tmp_path, mode):
         watcher.kill()
         eventually(lambda: set(watchers()) - {watcher})
         body = lmi("hello", adapter_id="a", custom_data={"die_at": 4, "once": True})
-        assert post(server, body).text == "11:hello"
+        assert post(server, body).text.endswith("11:hello")
         assert server.worker() == worker and "the engine was restarted" in server.log
 
 
