@@ -20,9 +20,10 @@ STEPS = st.lists(st.integers(0, 4), max_size=4).map(lambda sizes: [*sizes, 1])
 
 @pytest.fixture
 def serve(local, tiny):
-    def open_(**options):
+    def open_(context_length=512, **options):
         options = {"response_template": json.dumps(agents.FULL_TEMPLATE), **options}
         engine = ScriptedEngine(tiny.base, models.byte_tokenizer())
+        engine.amend(context_length=context_length)
         return local("async", engine, **options)
 
     return open_
@@ -209,8 +210,7 @@ async def test_codexs_tools_are_flattened_and_come_back_as_they_were_offered(ser
     tools = [group, {"type": "custom", "name": "patch"}, {"type": "web_search"}]
     said = written({"city": "Oslo"}, "maps__weather") + written({"input": "a\nb"}, "patch")
     body = {"input": "Go", "tools": tools, "custom_data": {"say": said}}
-    async with serve() as service:
-        service.engine.info.context_length = 1024
+    async with serve(context_length=1024) as service:
         whole = Response.model_validate((await service.ask(body)).json)
         stream = await service.ask({**body, "stream": True})
     for output in (whole.output, Response.model_validate(stream.records[-1]["response"]).output):
