@@ -8,6 +8,7 @@ import gc
 import os
 import sys
 import time
+from collections.abc import Awaitable, Callable
 
 from slotwise import engines
 from slotwise.adapters.copies import Copies
@@ -18,7 +19,7 @@ from slotwise.common.processes import Reaper
 from slotwise.dialects.registry import DialectRegistry
 from slotwise.engines.base import is_generation_key
 from slotwise.engines.download import fetch_model
-from slotwise.protocol.engine import EngineInfo
+from slotwise.protocol.engine import Engine, EngineInfo
 from slotwise.service.service import Service
 from slotwise.service.supervised import SupervisedEngine
 from slotwise.service.supervisor import Supervisor
@@ -63,10 +64,16 @@ def _as_served(info: EngineInfo, settings: Settings) -> EngineInfo:
     return dataclasses.replace(info, options=options, generation_config=defaults)
 
 
-async def start(settings: Settings, files: Copies, is_restarted: bool = False) -> Service:
+async def start(
+    settings: Settings,
+    files: Copies,
+    is_restarted: bool = False,
+    load_engine: Callable[[Settings], Awaitable[Engine]] | None = None,
+) -> Service:
     """Load the model, on the event loop that will serve it.
 
     `is_restarted` means that the host starts another process if this one ends, as DJL does.
+    `load_engine` is for a host that has an engine of its own.
     """
     began = time.monotonic()
     prepare_process(settings)
@@ -84,11 +91,12 @@ async def start(settings: Settings, files: Copies, is_restarted: bool = False) -
     if is_restarted and settings.stall_timeout:
         frozen_after = max(settings.stall_timeout, _SHORTEST_FREEZE_SECONDS)
     reaper = Reaper(frozen_after) if frozen_after or settings.engine != "torch" else None
-    settings = await asyncio.to_thread(fetch_model, settings)
+    if load_engine is None:
+        settings = await asyncio.to_thread(fetch_model, settings)
     loading_began = time.monotonic()
-    first = await engines.load(settings)
+    load = functools.partial(load_engine or engines.load, settings)
+    first = await load()
     start_timeout = max(_SHORTEST_START_SECONDS, 4 * (time.monotonic() - loading_began))
-    load = functools.partial(engines.load, settings)
     supervisor = Supervisor(first, load, settings.stall_timeout, start_timeout)
     try:
         engine = SupervisedEngine(supervisor, _as_served(first.info, settings))

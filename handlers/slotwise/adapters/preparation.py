@@ -30,6 +30,7 @@ from slotwise.protocol.engine import Adapter, BaseLayers, Engine
 from slotwise.settings.model import Settings
 
 DOWNLOADS, REFRESHES = 8, 4  # at once, of new adapters and of changed ones
+_FIRST_ID = 1 << 20  # vLLM's own server counts from 1, and one id is one adapter to the engine
 
 
 class Preparer:
@@ -42,7 +43,7 @@ class Preparer:
     ) -> None:
         self._settings, self._engine = settings, engine
         self._copies, self._load_code = copies, load_code
-        self._ids = itertools.count(1)
+        self._ids = itertools.count(_FIRST_ID)
         self._downloads = ThreadPoolExecutor(DOWNLOADS + REFRESHES, "slotwise-download")
 
     async def prepare(self, entry: Registration, source: Source | Path) -> None:

@@ -75,6 +75,11 @@ class Registry:
             for folder in find_adapters(self._settings.model_dir):
                 with contextlib.suppress(RequestError):
                     await self.register(folder.name, str(folder), answered=True)
+            for name, src in self._settings.listed_adapters.items():
+                try:
+                    await self.register(name, src)
+                except RequestError as error:
+                    raise LoadError(f"--lora-modules is refused: {error.message}") from None
         for record in records or ():
             await self._restore(record)
         self._starting = False
@@ -149,7 +154,7 @@ class Registry:
                     param="model",
                 )
             return (model,)
-        if any(names) or not self._settings.enable_lora:
+        if any(names) or not (self._settings.enable_lora or self._settings.in_vllm_server):
             return names or ("",)
         if self._settings.adapter_store:
             return (model,)

@@ -64,6 +64,7 @@ def _size(chat: Conversation) -> int:
 class PromptPreparer:
     def __init__(self, engine: Engine, settings: Settings, vocabulary: Vocabulary) -> None:
         self._info, self._vocabulary = engine.info, vocabulary
+        self._default_variables = settings.default_chat_template_kwargs
         self._chats = ChatPreparer(engine, settings, vocabulary)
 
     def close(self) -> None:
@@ -72,6 +73,8 @@ class PromptPreparer:
     def prepare(self, job: GenerateJob, prompt: Prompt, adapter: Adapter | None) -> PreparedPrompt:
         if isinstance(prompt, Embeds):
             return self._embeds(job, prompt.tensor)
+        if isinstance(prompt, Conversation):
+            prompt = self._with_defaults(prompt)  # its parser reads them too
         prepared = self.tokenize(job, prompt, adapter)
         if isinstance(prompt, Conversation) and prepared.chat:
             self._chats.add_parser(prompt, job.constraint, prepared.chat)
@@ -82,12 +85,21 @@ class PromptPreparer:
 
     def tokenize(self, job: GenerateJob, prompt: Prompt, adapter: Adapter | None) -> PreparedPrompt:
         if isinstance(prompt, Conversation):
-            return self._chat(job, prompt, adapter)
+            return self._chat(job, self._with_defaults(prompt), adapter)
         if isinstance(prompt, Text):
             return self._text(job, prompt.text)
         assert isinstance(prompt, Tokens)
         check_token_ids(prompt.ids, self._info.vocab_size)
         return PreparedPrompt(prompt.ids)
+
+    def _with_defaults(self, chat: Conversation) -> Conversation:
+        asked = chat.template_variables
+        missing = {k: v for k, v in self._default_variables.items() if k not in asked}
+        return (
+            dataclasses.replace(chat, template_kwargs=missing | chat.template_kwargs)
+            if missing
+            else chat
+        )
 
     def _check_size(self, characters: int) -> None:
         """Refuse text that cannot fit, without the seconds that tokenising it would take."""

@@ -11,6 +11,7 @@ _OPENAI_CODES = {
     ErrorKind.TOO_LONG: "context_length_exceeded",
     ErrorKind.OVERLOADED: "rate_limit_exceeded",
 }
+_VLLM_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
 
 
 def flat_error(error: RequestError) -> Json:
@@ -33,3 +34,10 @@ def openai_error(error: RequestError) -> Json:
     if error.status == 404 and error.param in ("model", "adapter"):
         code = "model_not_found"
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
+
+
+def vllm_error(error: RequestError) -> Json:
+    """vLLM's own server has OpenAI's keys, with the status as the code."""
+    kind = _VLLM_TYPES.get(error.status) or _VLLM_TYPES[400 if error.status < 500 else 500]
+    inner = {"message": error.message, "type": kind, "param": error.param, "code": error.status}
+    return {"error": inner}

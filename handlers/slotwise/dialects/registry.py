@@ -16,7 +16,7 @@ from slotwise.dialects.adapter_choice import SELECTORS
 from slotwise.dialects.anthropic.dialect import AnthropicDialect, CountTokensDialect
 from slotwise.dialects.base import Dialect, WireRequest
 from slotwise.dialects.bedrock import BedrockDialect
-from slotwise.dialects.errors import djl_error_body, openai_error
+from slotwise.dialects.errors import djl_error_body, openai_error, vllm_error
 from slotwise.dialects.fields import Fields, body_id
 from slotwise.dialects.lmi.dialect import LmiDialect, TgiDialect
 from slotwise.dialects.openai.chat import ChatDialect
@@ -32,6 +32,7 @@ from slotwise.protocol.dialect import Parsed, RawRequest
 from slotwise.protocol.engine import EngineInfo
 from slotwise.protocol.jobs import PoolJob, TokenizeJob
 from slotwise.settings.model import TASKS, Settings
+from slotwise.wire import headers
 from slotwise.wire.framing import Framing
 
 # Without a route, the first that claims a body gets it.
@@ -52,6 +53,7 @@ DIALECTS: list[type[Dialect]] = [
     LmiPoolingDialect,
 ]
 
+_ANTHROPICS_ROUTES = (*AnthropicDialect.routes, *CountTokensDialect.routes)
 _PROMPT_FIELDS = ("messages", "prompt", "inputs")
 _LOCAL = one_of("local")
 _NEEDED = {
@@ -86,18 +88,29 @@ class DialectRegistry:
         self._by_route = {path: dialect for dialect in self._dialects for path in dialect.routes}
         self.routes: abc.Sequence[str] = list(self._by_route)
 
+    def follow_route_attribute(self, raw: RawRequest) -> None:
+        """SageMaker forwards only /invocations, so a caller names any other route there."""
+        route = None if raw.route else headers.route_attribute(raw.headers)
+        if route in self._by_route:
+            raw.route = route
+        elif route not in (None, "/invocations"):
+            known = ", ".join(self.routes)
+            raise RequestError(f"route={show(route)} is unknown; it may be {known}", 404, "route")
+
     def request_error_body(
         self, raw: RawRequest, error: RequestError, body_id: str | None
     ) -> bytes:
         """Render a failure that came before the reply's first byte."""
-        if raw.route:
-            return self.error_body(raw.route, error)
+        if raw.route or (self._settings.in_vllm_server and not raw.is_line):
+            return self.error_body(raw.route or "", error)
         # Lines and a dynamic batch's members share their headers, so the body must give the id.
         shares_headers = self._settings.reply_style == "dynamic" or raw.is_line
         return djl_error_body(error, body_id if shares_headers else None)
 
     def error_body(self, path: str, error: RequestError) -> bytes:
         """Render a refusal in the shape that clients of `path` expect."""
+        if self._settings.in_vllm_server and path not in _ANTHROPICS_ROUTES:
+            return orjson.dumps(vllm_error(error))
         if path in self._by_route:
             return orjson.dumps(self._by_route[path].error(error))
         if path.startswith("/v1/"):

@@ -25,6 +25,8 @@ class RawRequest:
     is_from_tgi_client: bool = False  # it came to `POST /`, where only TGI's clients send
     is_line: bool = False  # it is one line of a JSON Lines body, so its reply cannot stream
     upload: AsyncIterator[bytes] | None = None  # the body, if it has yet to arrive
+    # Set by a host that answers the request itself, with the base model, once it is let in.
+    answer: Callable[[], Awaitable[None]] | None = None
 
 
 class Reply(NamedTuple):

@@ -117,6 +117,7 @@ class Sequence:
     hints: Json = field(default_factory=dict)  # from the engine's chat renderer, for the engine
     media: Any = None  # the prompt's pictures, as the engine's chat renderer prepared them
     type_ids: list[int] | None = None  # which text of a pair each token is from
+    waited_seconds: float = 0.0  # from the request's arrival until the engine was given it
     resumed_tokens: int = 0  # how many of the last `token_ids` are its own earlier output
     pool_from: int = 0  # the tokens before this one are left out of an embedding's pooling
 

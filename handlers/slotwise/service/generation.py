@@ -42,6 +42,7 @@ class Generation:
         info: EngineInfo,
         emit: Emit | None,
         streams: bool,
+        arrived: float,
     ) -> None:
         self.sequence = admitted.sequence
         self._new_transcript = functools.partial(
@@ -60,7 +61,7 @@ class Generation:
         if emit and not streams and not self.is_resumable:
             # The renderer must not see tokens that starting again would take back.
             self._emit, self._emit_at_end = self._hold_events, emit
-        self._attempts = 0
+        self._attempts, self._arrived = 0, arrived
         self._to_repeat: list[int] = []  # of a replay, the last first
         self._has_diverged = self._has_yielded = False
         self._error: Exception | None = None
@@ -77,6 +78,8 @@ class Generation:
         in_context: Callable[..., bool] = contextvars.copy_context().run
         while not self.output.finished:
             sequence = self._next_sequence()
+            if not self.output.ids:
+                sequence.waited_seconds = time.monotonic() - self._arrived
             sink = functools.partial(in_context, self._take_step, self._attempts, progress, tenant)
             try:
                 await engine.generate(sequence, sink)

@@ -53,7 +53,13 @@ class Runner:
             Pooling(part, self._vocabulary)
             if isinstance(part, Pooled)
             else Generation(
-                index, part, self._vocabulary, self._engine.info, emit, renderer.streams
+                index,
+                part,
+                self._vocabulary,
+                self._engine.info,
+                emit,
+                renderer.streams,
+                exchange.arrived,
             )
             for index, part in enumerate(work.parts)
         ]

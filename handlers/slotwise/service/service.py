@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections.abc import Awaitable, Callable
 
 from slotwise.adapters.registry import Registry
 from slotwise.admission.admission import Admission, Work
@@ -21,7 +22,7 @@ from slotwise.intake.controls import Controls
 from slotwise.intake.intake import Intake
 from slotwise.intake.media import MediaFetcher
 from slotwise.protocol.dialect import RawRequest, Reply, Request, UserCode
-from slotwise.protocol.jobs import GenerateJob, TokenizeJob
+from slotwise.protocol.jobs import AdapterChoice, GenerateJob, TokenizeJob
 from slotwise.scheduling.lobby import Lobby, Seat
 from slotwise.scheduling.pending import Pending
 from slotwise.scheduling.pool import INLINE_BYTES, FairPool
@@ -35,7 +36,7 @@ from slotwise.service.pacing import Pacer
 from slotwise.service.runner import Runner
 from slotwise.service.supervised import SupervisedEngine
 from slotwise.settings.model import Settings
-from slotwise.settings.tenants import UNKNOWN_TENANT
+from slotwise.settings.tenants import BASE_TENANT, UNKNOWN_TENANT
 from slotwise.wire import headers
 from slotwise.wire.body import has_lines
 
@@ -97,6 +98,14 @@ class Service:
         self._set_deadline(exchange, None)
         return exchange
 
+    @property
+    def waiting(self) -> int:
+        """Count the sequences that no engine has been given yet, and the requests being read."""
+        in_engine = self.supervisor.running
+        runs = (run for exchange in self.exchanges for run in exchange.runs)
+        unfinished = sum(not run.output.finished for run in runs)
+        return max(unfinished - in_engine, 0) + self.lobby.requests.total
+
     def stop_all(self, error: RequestError) -> None:
         for exchange in list(self.exchanges):
             exchange.stop(error)
@@ -139,6 +148,9 @@ class Service:
     async def _read(self, exchange: Exchange, caller: Caller, seat: Seat) -> Request | Reply:
         """Return the reply itself to a request that needs no engine."""
         raw, tenant = exchange.raw, caller.tenant or UNKNOWN_TENANT
+        if raw.answer:
+            return await self._let_host_answer(exchange, caller, raw.answer)
+        self.dialects.follow_route_attribute(raw)
         await bodies.receive(raw, tenant, seat, self.settings.max_request_bytes)
         if self._code.handle:
             seat.take(tenant, len(raw.body))
@@ -192,6 +204,16 @@ class Service:
         exchange.set_deadline(
             min(filter(None, (asked, self.settings.request_timeout)), default=None)
         )
+
+    async def _let_host_answer(
+        self, exchange: Exchange, caller: Caller, answer: Callable[[], Awaitable[None]]
+    ) -> Reply:
+        self.adapters.resolve(AdapterChoice(), caller)
+        exchange.tenant = caller.tenant or BASE_TENANT
+        self.pending.enter(exchange.tenant, exchange, 1, 0)
+        await self.supervisor.wait_until_up()
+        await answer()
+        return Reply(b"", {})
 
     async def _user_handles(self, exchange: Exchange) -> bool:
         """Offer the request to model.py's own handle, and say whether that has answered it."""

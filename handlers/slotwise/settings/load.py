@@ -1,4 +1,4 @@
-"""Reads the settings for DJL's worker and for the native host."""
+"""Reads the settings for each host."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 from slotwise.common import logs
 from slotwise.common.errors import LoadError
-from slotwise.settings import mode, parallel, refusals, sources, traps
+from slotwise.settings import mode, parallel, refusals, sources, traps, vllm_flags
 from slotwise.settings.findings import Entry, Findings
 from slotwise.settings.model import Settings
 from slotwise.settings.resolve import Resolution, first_installed, resolve
@@ -114,4 +114,14 @@ def for_native_host(path: Path, variables: Mapping[str, str]) -> Settings:
     traps.check_reading(entries, findings)
     if not findings.errors and (problem := refusals.missing_model(resolution.settings)):
         findings.error(str(model_dir), problem)
+    return _accept(resolution)
+
+
+def for_vllm_server(flags: Mapping[str, Any], variables: Mapping[str, str]) -> Settings:
+    model_dir, findings = vllm_flags.model_directory(flags, variables), Findings()
+    entries = vllm_flags.gather(flags, variables, model_dir, findings)
+    decision = mode.Decision(False, True, "vLLM's server has one mode")
+    resolution = resolve(entries, decision, model_dir, findings, fallback="vllm")
+    vllm_flags.check_surroundings(flags, variables, resolution.settings, findings)
+    resolution.settings = vllm_flags.complete(flags, variables, resolution.settings, findings)
     return _accept(resolution)

@@ -49,6 +49,10 @@ def _word_list(text: str | None) -> str | None:
     return ",".join(map(str, json.loads(text))) if text and text.startswith("[") else text
 
 
+def _json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
 def _degree(value: Any) -> Any:
     return None if _lower(value) == "max" else value
 
@@ -157,6 +161,9 @@ class Options(BaseModel):
     chat_template: str | None = _about(None, "A Jinja template, or a file that holds one.")
     chat_template_content_format: Annotated[Literal["auto", "string", "openai"], _Lower] = _about(
         "auto", "Whether the template gets a message's content as text or as parts."
+    )
+    default_chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_json)] = _about(
+        {}, 'Variables for the chat template, such as `{"enable_thinking": false}`.'
     )
     generation_config: str = _about(
         "auto", "`vllm` leaves the model's generation_config.json out of the defaults."
@@ -275,6 +282,9 @@ class Settings(Options):
     model_dir: Path = Path()
     engine_args: dict[str, str] = Field(default_factory=dict, repr=False)
     properties: dict[str, str] = Field(default_factory=dict, repr=False)  # for model.py's handle
+    in_vllm_server: bool = False  # as a plugin, where callers get vLLM's shapes and defaults
+    listed_adapters: dict[str, str] = Field(default_factory=dict)  # by vLLM's --lora-modules
+    other_api_keys: list[SecretStr] = Field(default_factory=list)  # --api-key takes several
     peft_folder: Path | None = None  # the adapter that option.model_id named; see `peft.py`
 
     def changed(self, **values: Any) -> "Settings":

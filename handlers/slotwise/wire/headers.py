@@ -32,6 +32,13 @@ def request_id(headers: Mapping[str, str]) -> str | None:
     return next(filter(None, map(headers.get, _ID_HEADERS)), None)
 
 
+def route_attribute(headers: Mapping[str, str]) -> str | None:
+    """As in AWS's vLLM container, the value ends at a blank or a comma."""
+    if "route" in headers:
+        return re.split(r"[\s,]", headers["route"].strip(), maxsplit=1)[0]
+    return None
+
+
 def session_id(headers: Mapping[str, str]) -> str | None:
     return headers.get(SESSION.lower(), "").strip() or None
 

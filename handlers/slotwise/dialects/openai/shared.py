@@ -53,8 +53,9 @@ class OpenAiDialect(Dialect):
 
     def read_reply_options(self, request: WireRequest, forced: str | None) -> ReplyOptions:
         fields, style = request.fields, self.settings.reply_style
-        usual = "sse" if style in ("rolling", "tgi") else "jsonlines"
-        framing = self.choose_framing(request, usual, forced, b"\n" if style == "async" else b"")
+        is_lmis_async = style == "async" and not self.settings.in_vllm_server
+        usual = "jsonlines" if is_lmis_async or style == "dynamic" else "sse"
+        framing = self.choose_framing(request, usual, forced, b"\n" if is_lmis_async else b"")
         fields.drop(CHANGE_NOTHING)
         at_end, always = read_stream_options(fields)
         prompt_logprobs = fields.take("prompt_logprobs", integer(0, self.info.max_logprobs))

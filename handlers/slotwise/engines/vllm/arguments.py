@@ -90,15 +90,26 @@ def _shard_adapters_if_needed(arguments: Any, settings: Settings) -> None:
     arguments.fully_sharded_loras = True
 
 
-def engine_arguments(settings: Settings) -> Any:
+def _parse(settings: Settings) -> tuple[argparse.Namespace, list[str]]:
+    """Also name the arguments that the settings decide."""
     parser = AsyncEngineArgs.add_cli_args(_Parser())
     actions = {action.dest: action for action in reversed(parser._actions)}
-    words = []
+    words, decided = [], []
     for name, value in _values(settings).items():
         if name not in actions:
             log.warning("option.%s has no effect: this vLLM does not take it as an argument", name)
         elif value is not None:
             words += _words(actions[name], str(value))
-    arguments = AsyncEngineArgs.from_cli_args(parser.parse_args(words))
+            decided.append(name)
+    return parser.parse_args(words), decided
+
+
+def parsed(settings: Settings) -> dict[str, Any]:
+    namespace, decided = _parse(settings)
+    return {name: getattr(namespace, name) for name in decided}
+
+
+def engine_arguments(settings: Settings) -> Any:
+    arguments = AsyncEngineArgs.from_cli_args(_parse(settings)[0])
     _shard_adapters_if_needed(arguments, settings)
     return arguments

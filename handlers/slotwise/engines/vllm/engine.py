@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import time
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,8 @@ class VllmEngine(Engine):
         if config.runner_type != "generate" and not settings.pools:
             raise LoadError(f"this model does not generate text; set {POOLING_TASKS}")
         own = config.try_get_generation_config()
+        # A model that only transcribes is served by vLLM's own routes, which read that file.
+        uses_own = config.generation_config != "vllm" and not config.is_encoder_decoder
         defaults = dict(config.get_diff_sampling_param())
         defaults.update(
             max_new_tokens=defaults.pop("max_tokens", None), do_sample=own.get("do_sample")
@@ -78,7 +81,7 @@ class VllmEngine(Engine):
             eos_ids=eos_ids,
             options=options,
             refusals=reasons,
-            generation_config={**({} if config.generation_config == "vllm" else own), **defaults},
+            generation_config={**(own if uses_own else {}), **defaults},
             model_config=config.hf_config.to_dict(),
             max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else _MOST_LOGPROBS,
             batch_size=compat.batch_size(llm.vllm_config),
@@ -150,6 +153,7 @@ class VllmEngine(Engine):
             params,
             lora_request=lora.lora_request(sequence.adapter) if sequence.adapter else None,
             priority=sampling.queue_priority(sequence) if self._by_priority else 0,
+            arrival_time=time.time() - sequence.waited_seconds,  # so that its metrics count that
             trace_headers=sequence.trace_headers,
             **(sequence.hints and accepted(add, **sequence.hints)),
         )
@@ -236,19 +240,32 @@ class VllmEngine(Engine):
         return None if self._is_on_one_host else "its other hosts cannot be restarted from here"
 
 
-async def load(settings: Settings) -> VllmEngine:
+def prepare_process(settings: Settings, args: Any) -> None:
+    """Set what vLLM's processes read from the environment when they start."""
     # A fork would copy this process's threads and sockets, DJL's among them.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     nans.ask_vllm_to_count()
     compat.warn_if_untried()
-    args = arguments.engine_arguments(settings)
     parallel.prepare(settings, args)
+
+
+async def load(settings: Settings) -> VllmEngine:
+    args = arguments.engine_arguments(settings)
+    prepare_process(settings, args)
+    return await start(settings, args)
+
+
+async def start(settings: Settings, args: Any) -> VllmEngine:
     try:
         # This context chooses the same batch sizes for each kind of GPU as `vllm serve` gets.
         context = UsageContext.OPENAI_API_SERVER
         llm = await in_daemon_thread(lambda: AsyncLLM.from_engine_args(args, usage_context=context))
     except Exception as error:
         raise LoadError(f"vLLM did not start: {describe(error)}") from error
+    return await adopt(settings, llm)
+
+
+async def adopt(settings: Settings, llm: Any) -> VllmEngine:
     try:
         envs.enable_envs_cache()  # as its own processes do; else it reads a variable every token
         await compat.mend_cpu_runner(llm)

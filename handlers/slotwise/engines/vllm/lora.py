@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from vllm.lora.peft_helper import PEFTHelper
@@ -45,7 +46,8 @@ def _wants_embedding_layers(settings: Settings) -> bool:
         return True
     if _EMBEDDING_OPTION in settings.engine_args:
         return settings.engine_flag(_EMBEDDING_OPTION)
-    for folder in filter(None, [settings.peft_folder, *find_adapters(settings.model_dir)]):
+    listed = map(Path, settings.listed_adapters.values())
+    for folder in filter(None, [settings.peft_folder, *find_adapters(settings.model_dir), *listed]):
         with contextlib.suppress(BadAdapterError, OSError):  # registration gives the reason
             if any(is_head(layer) or is_embedding(layer) for layer in lora_layers(folder)):
                 return True

@@ -74,8 +74,16 @@ class Reader:
         self._bans = _Bans(sequence, eos_ids) if _Bans.may_leave_nothing(sequence) else None
         self._chosen = bool(sequence.sampling.engine_options.get("logprob_token_ids"))
         self._alternatives = None if self._chosen else sequence.logprobs
+        self._uncounted_wait = sequence.waited_seconds
+        self._counted_wait = 0.0
         self.begun = False
         self.finished = False  # vLLM has let go of the request
+
+    def _count_wait(self, output: Any) -> None:
+        """Add the time in Slotwise's queue to the queue time that vLLM's metrics will report."""
+        if (stats := getattr(output, "metrics", None)) and stats.queued_ts:
+            stats.queued_ts -= self._uncounted_wait
+            self._counted_wait, self._uncounted_wait = self._uncounted_wait, 0.0
 
     async def read(self, collector: Any, shortcut: compat.Shortcut) -> None:
         keep, ending, sink = collector.put, False, self._sink
@@ -89,6 +97,8 @@ class Reader:
         # These two run in the one task that serves every request, so nothing may be raised.
         def put(output: Any) -> None:
             try:
+                if self._uncounted_wait:
+                    self._count_wait(output)
                 if ending or isinstance(output, Exception) or output.finished:
                     end(output)
                 elif self._take(output):
@@ -124,6 +134,7 @@ class Reader:
         if not self.begun:
             self.begun = bool(tokens)
             _add_first_facts(step, output)
+            step.queued_seconds = max(step.queued_seconds - self._counted_wait, 0.0)
         if step.finish:
             self.finished = True
             self._check_ending(step.finish)

@@ -22,13 +22,13 @@ def is_for_operators(path: str) -> bool:
     return path.rstrip("/") in (page.BATCH_PATH, "/metrics") or bool(ADAPTER_PATHS.match(path))
 
 
-def _check_key(scope: Scope, key: SecretStr, name: str) -> None:
+def _check_key(scope: Scope, keys: list[SecretStr], name: str) -> None:
     headers = dict(scope["headers"])
     scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
     # Anthropic's clients send their key in a header of its own.
     sent = [token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
-    expected = key.get_secret_value().encode()
-    if not any(hmac.compare_digest(given.strip(), expected) for given in sent):
+    expected = [key.get_secret_value().encode() for key in keys]
+    if not any(hmac.compare_digest(given.strip(), key) for given in sent for key in expected):
         if any(sent):
             raise RequestError(f"the key was not accepted as the {name} key", 401)
         raise RequestError(f"send the {name} key as Authorization: Bearer KEY", 401)
@@ -41,15 +41,15 @@ async def caller_of(service: Service, scope: Scope) -> Caller:
         return await service.callers.identify(headers_of(scope), seat)
 
 
-async def check(service: Service, scope: Scope) -> None:
+async def check(service: Service, scope: Scope, is_operators: bool) -> None:
     settings, path = service.settings, scope["path"]
     if path in HEALTH or (path in page.FILES and scope["method"] == "GET"):
         return
-    if is_for_operators(path) and settings.admin_key:
-        return _check_key(scope, settings.admin_key, "admin")
+    if is_operators and settings.admin_key:
+        return _check_key(scope, [settings.admin_key], "admin")
     if settings.api_key:
-        _check_key(scope, settings.api_key, "API")
-    if is_for_operators(path) and service.callers.are_checked:
+        _check_key(scope, [settings.api_key, *settings.other_api_keys], "API")
+    if is_operators and service.callers.are_checked:
         caller = await caller_of(service, scope)
         if caller.tenant is not None or caller.adapters is not None:
             raise RequestError("this route is the operator's; it needs option.admin_key", 403)

@@ -21,6 +21,7 @@ from slotwise.hosts.asgi import invoke
 from slotwise.service.service import Service
 
 ADAPTER_PATHS = re.compile(r"(/models/[^/]+)?/adapters")  # matches the start of each route below
+VLLMS_PATHS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 _MOST_BODY = 1 << 16
 
 
@@ -100,6 +101,27 @@ class AdapterRoutes:
         if (entry := self._registry.entries.get(name)) and entry.warning:
             reply["warning"] = entry.warning
         return JSONResponse(reply)
+
+    def vllms_routes(self) -> list[Route]:
+        """The two that vLLM's server has with VLLM_ALLOW_RUNTIME_LORA_UPDATING."""
+
+        async def load(request: Request) -> Response:
+            fields = await _fields(request)
+            name = short_string("lora_name", fields.get("lora_name"))
+            is_update = fields.get("load_inplace") and self._registry.knows(name)
+            src = string("lora_path", fields.get("lora_path"))
+            await self._change("update" if is_update else "register", name, {"src": src})
+            return Response(f"Success: LoRA adapter '{name}' added successfully.")
+
+        async def unload(request: Request) -> Response:
+            name = short_string("lora_name", (await _fields(request)).get("lora_name"))
+            await self._change("unregister", name, {})
+            return Response(f"Success: LoRA adapter '{name}' removed successfully.")
+
+        return [
+            Route(path, call, methods=["POST"])
+            for path, call in zip(VLLMS_PATHS, (load, unload), strict=True)
+        ]
 
     async def _register(self, request: Request) -> Response:
         fields = await _fields(request)

@@ -1,6 +1,7 @@
 """The routes that generate. Plain ASGI, since every token passes through here."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
 from urllib.parse import parse_qsl
 
@@ -15,12 +16,16 @@ from slotwise.service.service import Service
 # the buffer, where it is counted.
 _SEND_BYTES = 1 << 18
 IDLE_SECONDS = 60.0  # that a client may pause while it sends a body or reads a finished reply
+_ROUTE = re.compile(r"(?:^|[\s,;])route=([^\s,;]*)")
 _GONE = "the client closed the connection"
 
 
 def headers_of(scope: Scope) -> dict[str, str]:
     headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-    for item in headers.pop("x-amzn-sagemaker-custom-attributes", "").split(";"):  # as DJL does
+    attributes = headers.pop("x-amzn-sagemaker-custom-attributes", "")
+    if route := _ROUTE.search(attributes):  # AWS's vLLM container parts attributes at blanks too
+        headers["route"] = route[1]
+    for item in attributes.split(";"):  # as DJL does
         name, equals, value = item.partition("=")
         if equals:
             headers.setdefault(name.strip().lower(), value.strip())

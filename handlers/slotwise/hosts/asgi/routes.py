@@ -14,6 +14,7 @@ from slotwise.common.types import Json
 from slotwise.hosts.asgi import access, page
 from slotwise.hosts.asgi.adapters import AdapterRoutes
 from slotwise.hosts.asgi.invoke import Invoke
+from slotwise.hosts.asgi.metrics import exposition
 from slotwise.hosts.asgi.runtime import Runtime
 from slotwise.service.service import Service
 
@@ -22,7 +23,7 @@ _TRANSFORM_MB_IN_FLIGHT = 100  # SageMaker's maximum for concurrent calls times 
 _ANY_DIALECT = ("/invocations", "/", "/predictions/{model}", "/models/{model}/invoke")
 
 
-def _router(service: Service) -> Router:
+def router_of(service: Service) -> Router:
     started = int(time.time())
 
     async def ping(_: Request) -> Response:
@@ -64,10 +65,7 @@ def _router(service: Service) -> Router:
         raise RequestError(f"there is no model {show(name)}; see /v1/models", 404, "model")
 
     async def metrics(_: Request) -> Response:
-        # vLLM keeps its own in the default registry.
-        registries = (service.recorder.registry, prometheus_client.REGISTRY)
-        text = b"".join(map(prometheus_client.generate_latest, registries))
-        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+        return Response(exposition(service), media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def execution_parameters(_: Request) -> Response:
         # A call has 600 s by default. Even the smallest body of many lines, 1 MB, may need longer
@@ -106,19 +104,24 @@ def _router(service: Service) -> Router:
     )
 
 
+async def refuse(
+    service: Service, error: RequestError, scope: Scope, receive: Receive, send: Send
+) -> None:
+    body = service.dialects.error_body(scope["path"], error)
+    # The server would otherwise go on waiting for the rest of the body.
+    headers = {"Connection": "close"} if error.status == 408 else error.headers
+    await Response(body, error.status, headers, "application/json")(scope, receive, send)
+
+
 def create_app(service: Service) -> ASGIApp:
-    router = _router(service)
-    settings = service.settings
+    router, settings = router_of(service), service.settings
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await access.check(service, scope)
+            await access.check(service, scope, access.is_for_operators(scope["path"]))
             await router(scope, receive, send)
         except RequestError as error:
-            body = service.dialects.error_body(scope["path"], error)
-            # The server would otherwise go on waiting for the rest of the body.
-            headers = {"Connection": "close"} if error.status == 408 else error.headers
-            await Response(body, error.status, headers, "application/json")(scope, receive, send)
+            await refuse(service, error, scope, receive, send)
 
     if not settings.allowed_origins:
         return app

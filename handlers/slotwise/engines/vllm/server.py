@@ -1,0 +1,90 @@
+"""What Slotwise needs of vLLM's own server, when it runs there as a plugin."""
+
+import argparse
+import dataclasses
+import importlib.util
+import os
+from collections.abc import Callable
+from typing import Any
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+
+from slotwise.common.errors import LoadError
+from slotwise.common.types import Json
+from slotwise.settings.model import Settings
+
+
+def before_the_engine(configure: Callable[[argparse.Namespace], None]) -> None:
+    """A monkeypatch: the plugin interface offers no step between the flags and the engine."""
+    if importlib.util.find_spec("vllm.plugins.endpoint_plugins") is None:
+        raise LoadError("VLLM_PLUGINS=slotwise needs a vLLM that has endpoint plugins")
+    usual = AsyncEngineArgs.from_cli_args.__func__
+
+    def from_cli_args(cls: Any, args: argparse.Namespace) -> Any:
+        is_a_servers = hasattr(args, "lora_modules")
+        if is_a_servers and not hasattr(args, "slotwise"):
+            args.slotwise = None
+            try:
+                configure(args)
+            except LoadError as error:
+                raise SystemExit(f"Slotwise cannot start:\n{error}") from None
+        return usual(cls, args)
+
+    AsyncEngineArgs.from_cli_args = classmethod(from_cli_args)
+
+
+def given_flags(flags: argparse.Namespace) -> Json:
+    """Return those that differ from vLLM's defaults."""
+    from vllm.entrypoints.launchers.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    defaults = vars(make_arg_parser(FlexibleArgumentParser()).parse_args([]))
+    given = {
+        name: value
+        for name, value in vars(flags).items()
+        if name in defaults and repr(value) != repr(defaults[name])
+    }
+    of_engine = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+    return {**given, "engine_flags": of_engine & given.keys()}
+
+
+def pooling_task(flags: argparse.Namespace, settings: Settings) -> str | None:
+    """Return the value of option.task for a model that vLLM would run as a pooling one."""
+    config = dataclasses.replace(
+        engine_arguments(flags), model=settings.model
+    ).create_model_config()
+    if config.runner_type != "pooling":
+        return None
+    names = " ".join(config.architectures)
+    if config.convert_type != "classify" and "ForSequenceClassification" not in names:
+        return "text-embedding"
+    return "rerank" if config.hf_config.num_labels == 1 else "classify"
+
+
+def apply(flags: argparse.Namespace, settings: Settings) -> None:
+    """Give vLLM the engine arguments that Slotwise would have started it with."""
+    from slotwise.engines.vllm import arguments, engine
+
+    ours = arguments.parsed(settings)
+    if not settings.max_num_seqs:
+        del ours["max_num_seqs"]  # vLLM chooses by the device
+    vars(flags).update(ours)
+    flags.lora_modules = None  # Slotwise loads them, after vetting
+    # Otherwise the launcher ends the server while the supervisor is starting another engine.
+    os.environ["VLLM_KEEP_ALIVE_ON_ENGINE_DEATH"] = "1"
+    engine.prepare_process(settings, engine_arguments(flags))
+
+
+def engine_arguments(flags: argparse.Namespace) -> Any:
+    return AsyncEngineArgs.from_cli_args(flags)
+
+
+async def point_routes_at(llm: Any, state: Any, flags: argparse.Namespace, tasks: Any) -> None:
+    from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+
+    await init_app_state(llm, state, flags, tasks)
+
+
+def stop(state: Any) -> None:
+    """Accept no more connections, and end the server once those that are open have closed."""
+    state.server.should_exit = True

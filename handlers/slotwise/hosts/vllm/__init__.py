@@ -1,0 +1,1 @@
+"""vLLM's own server as the host, with Slotwise as its plugin."""

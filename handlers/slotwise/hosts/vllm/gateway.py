@@ -1,0 +1,118 @@
+"""Stands in front of vLLM's routes. Slotwise answers those that it has, and guards the others.
+
+It is ASGI middleware and not a set of routes, so that no route which a later vLLM adds is a way
+round a key. A route that is not known to be a caller's is the operator's.
+"""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+from starlette.routing import Match
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from slotwise.common.errors import RequestError, show
+from slotwise.common.logs import log
+from slotwise.hosts.asgi import access, routes
+from slotwise.hosts.asgi.adapters import VLLMS_PATHS, AdapterRoutes
+from slotwise.hosts.asgi.invoke import headers_of
+from slotwise.hosts.vllm.passing import pass_on
+from slotwise.service.service import Service
+from slotwise.settings.model import Settings
+from slotwise.wire.headers import route_attribute
+
+_OPEN = ("/version",)
+_FOR_CALLERS = ("/v1/audio/", "/v1/realtime")  # they reach the engine
+_ABOUT_THE_SERVER = ("/load", "/docs", "/redoc", "/openapi.json", "/static/", "/tokenizer_info")
+_BY_ATTRIBUTE = ("/v1/", "/v2/", "/inference/", "/pooling", "/score")  # of vLLM's own routes
+
+
+class Hosted:
+    """The service, which exists only after the middleware has had to be added."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.service: Service | None = None
+        self._is_stopping = False
+
+    def open(self, service: Service, serves_text: bool, stop: Callable[[], None]) -> None:
+        self.service, self.serves_text, self._stop_server = service, serves_text, stop
+        self.router = routes.router_of(service)
+        if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").lower() in ("1", "true"):
+            self.router.routes += AdapterRoutes(service).vllms_routes()
+        service.supervisor.on_failure.append(lambda _: self.stop())
+
+    def stop(self) -> None:
+        assert self.service
+        error = RequestError("the server is shutting down", 503)
+        seconds = 0 if self._is_stopping else self.settings.drain_timeout
+        log.info("stopping; running requests get %g s", seconds)
+        asyncio.get_running_loop().call_later(seconds, self.service.stop_all, error)
+        self._is_stopping = True
+        self._stop_server()
+
+
+class Gateway:
+    def __init__(self, app: ASGIApp, hosted: Hosted) -> None:
+        self._vllm, self._hosted = app, hosted
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service = self._hosted.service
+        assert service
+        if scope["type"] == "lifespan":
+            return await self._live(service, scope, receive, send)
+        root = scope.get("root_path", "")
+        scope = {**scope, "path": scope["path"].removeprefix(root) or "/", "root_path": ""}
+        try:
+            await self._dispatch(service, scope, receive, send)
+        except RequestError as error:
+            if scope["type"] == "websocket":
+                return await send({"type": "websocket.close", "code": 1008})
+            await routes.refuse(service, error, scope, receive, send)
+
+    async def _dispatch(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
+        route = route_attribute(headers_of(scope))
+        is_ours = route in ("/invocations", *service.dialects.routes)
+        if route is not None and not is_ours and scope["path"] in ("/invocations", route):
+            if not route.startswith(_BY_ATTRIBUTE) or route in VLLMS_PATHS:
+                raise RequestError(f"route={show(route)} is unknown", 404, "route")
+            scope = {**scope, "path": route, "raw_path": route.encode("latin-1")}
+        path = scope["path"]
+        if self._answers(scope):
+            await access.check(service, scope, access.is_for_operators(path) or path in VLLMS_PATHS)
+            if not self._hosted.serves_text and path in ("/invocations", *service.dialects.routes):
+                advice = "name one of vLLM's routes, as in route=/v1/audio/transcriptions"
+                raise RequestError(f"this model takes no text; {advice}", 404)
+            return await self._hosted.router(scope, receive, send)
+        if path in _OPEN:
+            return await self._vllm(scope, receive, send)
+        is_operators = not path.startswith((*_FOR_CALLERS, *_ABOUT_THE_SERVER))
+        await access.check(service, scope, is_operators)
+        if path.startswith(_FOR_CALLERS):
+            return await pass_on(service, self._vllm, scope, receive, send)
+        await self._vllm(scope, receive, send)
+
+    def _answers(self, scope: Scope) -> bool:
+        if scope["type"] != "http":
+            return False
+        return any(
+            route.matches(scope)[0] is not Match.NONE for route in self._hosted.router.routes
+        )
+
+    async def _live(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
+        # vLLM's own handlers end the engine first, which the supervisor would take for a death.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._hosted.stop)
+
+        async def close_first() -> Message:
+            message = await receive()
+            if message["type"] == "lifespan.shutdown":
+                await service.close()
+                if service.supervisor.failure:  # vLLM's launcher would exit with 0
+                    sys.stdout.flush()
+                    os._exit(1)
+            return message
+
+        await self._vllm(scope, close_first, send)
