@@ -100,7 +100,8 @@ docs: $(VENV)/serve.ok
 	$(BIN)/python tools/generate.py
 
 bench: $(RUST_FRONT_END) $(DJL)
-	$(BIN)/python -m benchmarks $(ONLY) $(if $(ROUNDS),--rounds $(ROUNDS))
+	$(BIN)/python -m benchmarks $(ONLY) $(if $(ROUNDS),--rounds $(ROUNDS)) \
+		$(if $(AGAINST),--against $(AGAINST))
 
 $(VENV)/serve.ok: pyproject.toml tools/install.sh
 	tools/install.sh serve && touch $@

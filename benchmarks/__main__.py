@@ -1,4 +1,5 @@
 import argparse
+import functools
 import os
 import tempfile
 from pathlib import Path
@@ -15,6 +16,7 @@ from benchmarks import (
     fairness,
     growth,
     handler_cost,
+    isolation,
     on_torch,
     on_vllm,
     torch_cases,
@@ -32,13 +34,21 @@ BENCHMARKS = {
     "torch_cases": (torch_cases.run, 5),
     "embeddings": (embeddings.run, 7),
     "fairness": (fairness.run, 21),
+    "isolation": (isolation.run, 21),
 }
 
 parser = argparse.ArgumentParser(prog="make bench")
-parser.add_argument("only", nargs="?", choices=BENCHMARKS)
+what = parser.add_mutually_exclusive_group()
+what.add_argument("only", nargs="?", choices=BENCHMARKS)
+what.add_argument("--against", type=Path, help="compare this tree with another checkout")
 parser.add_argument("--rounds", type=int)
 arguments = parser.parse_args()
-for name, (run, rounds) in BENCHMARKS.items():
-    if arguments.only in (None, name):
-        with tempfile.TemporaryDirectory() as folder:
-            run(Path(folder), arguments.rounds or rounds)
+if arguments.against:
+    chosen = [(functools.partial(on_vllm.against, arguments.against), 15)]
+elif arguments.only:
+    chosen = [BENCHMARKS[arguments.only]]
+else:
+    chosen = list(BENCHMARKS.values())
+for run, rounds in chosen:
+    with tempfile.TemporaryDirectory() as folder:
+        run(Path(folder), arguments.rounds or rounds)

@@ -11,6 +11,7 @@ from benchmarks import vllm_servers
 from benchmarks.load import Json, drive, words
 from benchmarks.results import Figures, Rounds, alternate, cpu_seconds, publish, ratio, summarise
 from benchmarks.vllm_servers import STREAMS
+from tests.support import djl
 from tests.support.servers import Server, all_ready
 
 REQUESTS, TOKENS_OUT = 128, 96
@@ -126,6 +127,26 @@ def native(folder: Path, rounds: int) -> None:
     }
     title = "Front-end CPU time a token, over vllm serve's (lower is better)"
     publish("native", title, rows, rounds, **more)
+
+
+def against(checkout: Path, folder: Path, rounds: int) -> None:
+    """Print this tree's front-end CPU time a token over another checkout's, and save nothing."""
+    model = vllm_servers.build_model(folder / "model")
+    servers = {
+        "this tree": vllm_servers.from_checkout(folder / "this", model, djl.ROOT),
+        "the other": vllm_servers.from_checkout(folder / "other", model, checkout),
+    }
+    loads = {"completions": completions(), "chats": short_chats(), "LMI": lmi()}
+    cases = {f"{who}, {kind}": (servers[who], loads[kind]) for kind in loads for who in servers}
+    results = _race(cases, rounds)
+    for kind in loads:
+        names = [f"{who}, {kind}" for who in servers]
+        own, other = (statistics.median(one[_COST] for one in results[name]) for name in names)
+        over = ratio(results, *names, _COST)
+        print(
+            f"{kind:<12} {own:.0f} µs a token against {other:.0f}: "
+            f"{over['median']:.2f} ({over['low']:.2f} to {over['high']:.2f}) x {checkout}"
+        )
 
 
 def chats(folder: Path, rounds: int) -> None:

@@ -27,9 +27,9 @@ def _sleep_until_step(last: float) -> float:
 def slotwise_handler() -> Any:
     import slotwise.engines
     from slotwise.engines.base import Inbox
-    from slotwise.protocol.engine import EngineInfo, Sequence, Sink, Step
+    from slotwise.protocol.engine import Engine, EngineInfo, Sequence, Sink, Step
 
-    class Engine:
+    class StandIn(Engine):
         def __init__(self, model: str) -> None:
             tokenizer = AutoTokenizer.from_pretrained(model)
             options = dict.fromkeys(("ignore_eos", "prompt_embeds"))
@@ -66,11 +66,13 @@ def slotwise_handler() -> Any:
             finally:
                 self._running.pop(inbox, None)
 
-        async def check_health(self) -> None:
-            pass
+        async def _nothing(self, *_: Any) -> Any:
+            """It has no adapters, does not pool, and never dies."""
+
+        pool = load_adapter = unload_adapter = check_health = close = _nothing
 
     async def load(settings: Any) -> Any:
-        return Engine(settings.model)
+        return StandIn(settings.model)
 
     slotwise.engines.load = load
     from slotwise.handler import handle

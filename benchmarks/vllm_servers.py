@@ -1,6 +1,7 @@
 """The contenders on real vLLM, and which of their processes are the front end."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -46,6 +47,18 @@ def handler(folder: Path, model: Path, host: str, mode: str, **options: object) 
     # DJL's rolling handler would otherwise run the core in its own process.
     variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"} if "rolling_batch" in options else None
     return Server(write_model_dir(folder, mode, model_id=model, **settings), host, env=variables)
+
+
+def from_checkout(folder: Path, model: Path, checkout: Path) -> Server:
+    """Serve natively from that checkout's source, whichever Slotwise is installed."""
+    source = checkout.resolve() / "handlers"
+    if not (source / "slotwise").is_dir():
+        raise FileNotFoundError(f"{checkout} is not a checkout of Slotwise")
+    settings = {**OPTIONS, **_SIZES, "llm_engine": "vllm", "max_rolling_batch_size": STREAMS}
+    write_model_dir(folder, "async", model_id=model, **settings)
+    path = os.pathsep.join(filter(None, (str(source), os.environ.get("PYTHONPATH"))))
+    serve = [sys.executable, "-m", "slotwise", "serve", str(folder), "--port", "{port}"]
+    return Server(folder, "native", command=["env", f"PYTHONPATH={path}", *serve])
 
 
 def own_front_end(folder: Path, model: Path, *flags: str, rust: bool = False) -> Server:
