@@ -2,6 +2,7 @@
 
 from slotwise.common import limits
 from slotwise.common.context import Caller
+from slotwise.common.errors import RequestError
 from slotwise.intake.hooks import HookRunner
 from slotwise.protocol.dialect import UserCode
 from slotwise.scheduling.lobby import Seat
@@ -17,10 +18,12 @@ class Callers:
         self._header = (settings.tenant_header or "").lower()
         self._hook, self._hooks = code.identify if code else None, hooks
 
-    @property
-    def are_checked(self) -> bool:
-        """Say whether a model.py decides who may call."""
-        return self._hook is not None
+    async def require_operator(self, headers: dict[str, str], seat: Seat) -> None:
+        """Refuse a caller that `on_caller` confines to a tenant or to some adapters."""
+        if self._hook:
+            caller = await self.identify(headers, seat)
+            if caller.tenant is not None or caller.adapters is not None:
+                raise RequestError("this is for the operator alone; see option.admin_key", 403)
 
     async def identify(self, headers: dict[str, str], seat: Seat) -> Caller:
         caller = _ANYONE

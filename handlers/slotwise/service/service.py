@@ -2,12 +2,13 @@
 
 import asyncio
 import functools
+import uuid
 from collections.abc import Awaitable, Callable
 
 from slotwise.adapters.registry import Registry
 from slotwise.admission.admission import Admission, Work
 from slotwise.common import limits, logs
-from slotwise.common.context import CURRENT, Caller
+from slotwise.common.context import CURRENT, Caller, RequestContext
 from slotwise.common.errors import (
     CLOSED,
     RETRYABLE,
@@ -105,6 +106,11 @@ class Service:
         runs = (run for exchange in self.exchanges for run in exchange.runs)
         unfinished = sum(not run.output.finished for run in runs)
         return max(unfinished - in_engine, 0) + self.lobby.requests.total
+
+    async def require_operator(self, headers: dict[str, str]) -> None:
+        CURRENT.set(RequestContext(str(uuid.uuid4())))
+        with Seat(self.lobby) as seat:
+            await self.callers.require_operator(headers, seat)
 
     def stop_all(self, error: RequestError) -> None:
         for exchange in list(self.exchanges):

@@ -62,7 +62,7 @@ class Framing:
         return record
 
     def whole(self, data: bytes) -> bytes:
-        return data + self.ending
+        return data + self.ending if self.ending else data
 
     def done(self) -> bytes:
         """Close an OpenAI stream."""

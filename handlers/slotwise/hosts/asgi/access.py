@@ -49,7 +49,5 @@ async def check(service: Service, scope: Scope, is_operators: bool) -> None:
         return _check_key(scope, [settings.admin_key], "admin")
     if settings.api_key:
         _check_key(scope, [settings.api_key, *settings.other_api_keys], "API")
-    if is_operators and service.callers.are_checked:
-        caller = await caller_of(service, scope)
-        if caller.tenant is not None or caller.adapters is not None:
-            raise RequestError("this route is the operator's; it needs option.admin_key", 403)
+    if is_operators:
+        await service.require_operator(headers_of(scope))

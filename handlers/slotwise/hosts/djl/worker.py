@@ -98,7 +98,7 @@ class Worker:
 
             async def serve(inputs: Any) -> Any:
                 if inputs.get_property(outcomes.HEADER):
-                    return await self._report_outcomes(inputs)
+                    return await self._report_outcomes(service, inputs)
                 return host.serve(inputs)
 
             self.handle = serve
@@ -111,9 +111,11 @@ class Worker:
             _die()  # during the call, which is when Java notices; it fails the members itself
         return reply
 
-    async def _report_outcomes(self, inputs: Any) -> Any:
+    async def _report_outcomes(self, service: Service, inputs: Any) -> Any:
         try:
-            body = unpack.content_of(inputs).get("data", b"")
+            raw = unpack.raw_request(inputs.properties, unpack.content_of(inputs))
+            await service.require_operator(raw.headers)
+            body = bytes(raw.body)
             item = wire.piece(await self._outcomes.answer(body), True)
         except RequestError as error:
             item = wire.failure(error)
