@@ -63,8 +63,8 @@ CHATS = {
 }
 
 
-def preparer(template):
-    tokenizer = models.byte_tokenizer()
+def preparer(template, tokenizer=None):
+    tokenizer = tokenizer or models.byte_tokenizer()
     info = EngineInfo("none", tokenizer, 4096, len(tokenizer), 8, frozenset(), {})
     engine = types.SimpleNamespace(info=info, render_chat=None, add_parser=None)
     return ChatPreparer(engine, Settings(chat_template=template), Vocabulary(tokenizer))

@@ -59,6 +59,10 @@ class Admission:
         sequences = list({each.prompt_index: each.sequence for each in parts}.values())
         if constraint := sequences[0].constraint:
             await self.guard.check(constraint, tenant)
+        if isinstance(parts[0], Admitted) and parts[0].guidance:
+            for strict in parts[0].guidance.strict_tools.values():
+                check_references(strict)
+                await self.guard.check(strict, tenant)
         if constraint or sequences[0].embeds:
             await lane.run(tenant, self._check, sequences)
         else:

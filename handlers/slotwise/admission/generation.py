@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import orjson
 
+from slotwise.admission.guidance import Guidance, guidance_for
 from slotwise.admission.identities import Identities
 from slotwise.admission.options import OptionChecker
 from slotwise.admission.prompts import PreparedPrompt, PromptPreparer
@@ -57,6 +58,7 @@ class Admitted:
     rules: TextRules
     new_parser: Callable[[], ParserDriver] | None
     reply_tokens: int  # its share of what one reply may hold
+    guidance: Guidance | None
 
 
 class GenerationAdmission:
@@ -96,6 +98,7 @@ class GenerationAdmission:
             constraint = prompt.chat.constraint if prompt.chat else job.constraint
             if constraint and constraint is not job.constraint:
                 sampling = self._with_tool_constraint(job, constraint, sampling)
+            guidance = self._guidance(given, prompt)
             max_tokens = self._max_tokens(job, prompt.length, sampling.min_tokens)
             with_ends = self._with_adapters_ends(sampling, adapter)
             if len(adapters) > 1:
@@ -121,7 +124,9 @@ class GenerationAdmission:
                     media=prompt.chat.media if prompt.chat else None,
                 )
                 rules, parser = self._text_rules(job, prompt), self._parser(given, prompt)
-                admitted.append(Admitted(sequence, index, prompt.text, rules, parser, reply_tokens))
+                admitted.append(
+                    Admitted(sequence, index, prompt.text, rules, parser, reply_tokens, guidance)
+                )
         _check_prompt_logprobs(job, admitted)
         return admitted
 
@@ -132,6 +137,14 @@ class GenerationAdmission:
         if prompt.chat and prompt.chat.keep_special_tokens:
             rules = dataclasses.replace(rules, skip_special=False)
         return rules
+
+    def _guidance(self, given: Prompt, prompt: PreparedPrompt) -> Guidance | None:
+        if not (isinstance(given, Conversation) and prompt.chat):
+            return None
+        guidance = guidance_for(given, prompt.chat, self.vocabulary)
+        if guidance and guidance.strict_tools:
+            self._options.require("structured_outputs", "tools")
+        return guidance
 
     def _parser(self, given: Prompt, prompt: PreparedPrompt) -> Callable[[], ParserDriver] | None:
         if not (isinstance(given, Conversation) and prompt.chat and prompt.chat.new_parser):

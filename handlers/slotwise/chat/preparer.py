@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 from slotwise.chat import rewrites
-from slotwise.chat.control_tokens import ControlTokens
+from slotwise.chat.control_tokens import WORD_JOINER, ControlTokens
+from slotwise.chat.encoder import ChatEncoder
 from slotwise.chat.forced_calls import ForcedCallParser, call_constraint
 from slotwise.chat.printer import TemplatePrinter, words_in
 from slotwise.chat.probe import TemplateProbe
 from slotwise.chat.response_templates import ResponseTemplate
 from slotwise.chat.results import results_beside_calls
 from slotwise.common import limits, logs
+from slotwise.common.context import CURRENT
 from slotwise.common.errors import RequestError, show
 from slotwise.common.turns import give_way
 from slotwise.protocol.chat import Conversation, Role
@@ -34,6 +36,7 @@ class ChatPreparer:
             settings.chat_template_content_format,
         )
         self._control_tokens = ControlTokens(info.tokenizer)
+        self._encoder = ChatEncoder(vocabulary)
         self._probe = TemplateProbe(self._print)
         self._response_template = ResponseTemplate(settings, info.tokenizer, vocabulary)
 
@@ -48,7 +51,9 @@ class ChatPreparer:
             return self._engine.render_chat(chat, self._printer)
         # The template has already written the start token.
         text = self._printer(chat)
-        return RenderedChat(self._vocabulary.encode(text, special=chat.add_special_tokens))
+        context = CURRENT.get(None)
+        owner = ascii((context.tenant, context.tenant or context.adapter)) if context else ""
+        return RenderedChat(self._encoder.encode(text, owner, chat.add_special_tokens))
 
     def _print(self, chat: Conversation) -> str:
         if self._engine_renders(chat):
@@ -78,15 +83,14 @@ class ChatPreparer:
         source = "" if is_code else self._printer.source(chat)
         if source:
             self._check_keys(chat, words_in(source))
-        if chat.media:  # or a picture would take the place of a text's own <image>
-            chat = self._control_tokens.broken_in(chat)
         chat = replace(chat, messages=results_beside_calls(chat.messages))
         has_developer = any(message.role == Role.DEVELOPER for message in chat.messages)
         if has_developer and not ("'developer'" in source or '"developer"' in source):
             chat = rewrites.developer_as_system(chat)
         if rewrites.END_OF_THINKING in source:
             chat = rewrites.reasoning_markers_as_text(chat)
-        chat = self._probe.printable(chat)
+        mark = WORD_JOINER if self._engine_renders(chat) else self._encoder.mark
+        chat = self._control_tokens.broken_in(self._probe.printable(chat), mark)
         give_way()
         return self._render(chat)
 

@@ -32,6 +32,7 @@ _TOOLS, _CALLS, _TEXT_BESIDE_CALLS = "the tools", "a tool call", "the text besid
 _NAME, _DOCUMENTS, _LATE_SYSTEM = "a message's name", "documents", "a late system message"
 _DEFINITIONS = "a tool whose schema has $defs"
 _CACHED_SHAPES, _LARGEST_CACHED = 256, 4096
+_KEPT_ROUNDS = 6  # at each end. A round is an assistant's message and what follows it
 
 
 def _of_role(role: str) -> str:
@@ -83,9 +84,22 @@ def _message_shape(message: Message) -> _MessageShape:
     return _MessageShape(message.role, is_list, min(texts, 2), len(message.calls), has_name)
 
 
+def _abridged(shapes: list[_MessageShape]) -> tuple[_MessageShape, ...]:
+    """Leave out the repeats in the middle of a long chat, so that each new turn is no new shape."""
+    rounds: list[list[_MessageShape]] = [[]]
+    for shape in shapes:
+        if shape.role == Role.ASSISTANT:
+            rounds.append([])
+        rounds[-1].append(shape)
+    if len(rounds) > 2 * _KEPT_ROUNDS:
+        middle = dict.fromkeys(map(tuple, rounds[_KEPT_ROUNDS:-_KEPT_ROUNDS]))
+        rounds[_KEPT_ROUNDS:-_KEPT_ROUNDS] = map(list, middle)
+    return tuple(itertools.chain.from_iterable(rounds))
+
+
 def _shape(chat: Conversation) -> _Shape:
     return _Shape(
-        tuple(map(_message_shape, chat.messages)),
+        _abridged(list(map(_message_shape, chat.messages))),
         chat.may_call and chat.prints_tools,
         any((tool.parameters or {}).get(key) for tool in chat.tools for key in DEFINITIONS),
         tuple(dict.fromkeys(key for document in chat.documents for key in document)),

@@ -222,4 +222,7 @@ class ResponseTemplate:
 
         rendered.new_parser = lambda: _Parser(new, fields, prompt, self._vocabulary)
         rendered.finds_calls = "tool_calls" in fields
+        for name in fields.keys() & _REASONING_FIELDS:
+            close = fields[name].get("close") or ""
+            rendered.reasoning_end = close if isinstance(close, str) else close[0]
         rendered.keep_special_tokens = True  # the template's markers may be special tokens

@@ -62,7 +62,7 @@ class BlockRenderer(ABC):
     def ended(self, output: Output) -> list[Json]: ...
 
     @abstractmethod
-    def failed(self, error: RequestError) -> Json: ...
+    def failed(self, error: RequestError) -> list[Json]: ...
 
     @abstractmethod
     def whole(self, output: Output) -> Json: ...
@@ -105,4 +105,5 @@ class BlockRenderer(ABC):
         return self._write(news + self.ended(output))
 
     def error(self, error: RequestError) -> bytes:
-        return self._framing.named("error", self._framing.error(self.encode(self.failed(error))))
+        framing, events = self._framing, self.failed(error)
+        return b"".join(framing.named(e["type"], framing.error(self.encode(e))) for e in events)

@@ -155,6 +155,7 @@ class RenderedChat:
     new_parser: Callable[[], ChatParser] | None = None
     finds_calls: bool = False  # the parser and the constraint already honour the choice of tool
     keep_special_tokens: bool = False
+    reasoning_end: str | None = None  # the marker that closes reasoning; "" if it is not known
     hints: Json = field(default_factory=dict)
     media: Any = None
 

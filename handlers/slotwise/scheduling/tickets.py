@@ -13,7 +13,10 @@ class Run(Protocol):
     sequence: Sequence
     task: "asyncio.Task[None] | None"  # cancelling it takes the sequence out of the engine
     all_tokens: int
-    is_resumable: bool  # with the same tokens as it would have had
+
+    @property
+    def is_resumable(self) -> bool:
+        """Say whether it would go on with the same tokens after a pause."""
 
     @property
     def length(self) -> int: ...

@@ -23,6 +23,7 @@ from slotwise.protocol.engine import Engine, EngineInfo, Sequence, Step
 from slotwise.protocol.events import Events, Output
 from slotwise.scheduling.tenants import Tenant
 from slotwise.service import resuming
+from slotwise.service.steering import Steering
 from slotwise.service.transcript import Transcript
 from slotwise.service.watchdog import Progress
 from slotwise.text.vocabulary import Vocabulary
@@ -54,17 +55,23 @@ class Generation:
         self.task: asyncio.Task[None] | None = None  # the current attempt's
         self.all_tokens = 0  # that engines have given it, also those that it has had twice
         self._state = resuming.state_of(self.sequence, info)
-        self.is_resumable = not (self._state or resuming.is_seeded(self.sequence))
+        self._guidance, self._vocabulary = admitted.guidance, vocabulary
+        self._steering = Steering(self._guidance, vocabulary) if self._guidance else None
+        self._is_stateless = not (self._state or resuming.is_seeded(self.sequence))
         self._streams, self._emit = streams, emit
         self._emit_at_end: Emit | None = None
         self._held_events: list[Events] = []
-        if emit and not streams and not self.is_resumable:
+        if emit and not streams and (self._steering or not self._is_stateless):
             # The renderer must not see tokens that starting again would take back.
             self._emit, self._emit_at_end = self._hold_events, emit
         self._attempts, self._arrived = 0, arrived
         self._to_repeat: list[int] = []  # of a replay, the last first
         self._has_diverged = self._has_yielded = False
         self._error: Exception | None = None
+
+    @property
+    def is_resumable(self) -> bool:
+        return self._is_stateless and not (self._steering and self._steering.constraint)
 
     @property
     def length(self) -> int:
@@ -113,18 +120,25 @@ class Generation:
         if not ids:
             return sequence
         if self.is_resumable or has_yielded:
-            return resuming.resumed(sequence, ids)
+            resumed = resuming.resumed(sequence, ids)
+            return self._steering.steered(resumed) if self._steering else resumed
         if not self._streams:
+            if self._guidance:
+                self._steering = Steering(self._guidance, self._vocabulary)
             self._transcript, self._held_events = self._new_transcript(), []
             self.output = self._transcript.output
             return sequence
-        if resuming.is_repeatable(sequence) and not has_diverged:
+        state, steering = self._state, self._steering
+        if steering and steering.constraint:
+            state = "a strict tool's arguments"
+        is_steered = steering is not None and steering.has_acted
+        if resuming.is_repeatable(sequence) and not (has_diverged or is_steered):
             self._to_repeat = ids[::-1]
             return sequence
-        if not self._state:
+        if not state:
             return resuming.resumed(sequence, ids)
         raise RequestError(
-            f"the engine was restarted, and a stream with {self._state} cannot be resumed exactly; "
+            f"the engine was restarted, and a stream with {state} cannot be resumed exactly; "
             "send the request again",
             503,
         )
@@ -136,29 +150,66 @@ class Generation:
         progress.steps += 1
         tenant.tokens += len(step.token_ids)
         self.all_tokens += len(step.token_ids)
-        output, emit, add_token = self.output, self._emit, self._transcript.add_token
         try:
-            if not output.ids:
+            if not self.output.ids:
                 self._note_start(step)
-            for position, token_id in enumerate(step.token_ids):
-                if self._to_repeat:
-                    if token_id == self._to_repeat.pop():
-                        continue
-                    self._has_diverged = True
-                    return True
-                events = add_token(token_id, step, position)
-                if emit:
-                    emit(output, events)
-                if output.finished:
-                    return True
-            if not step.finish:
-                self._has_yielded = step.yields
-                return False
-            events = self._transcript.add_bare_end(step.finish)
-            if emit:
-                emit(output, events)
+            if self._steering and step.token_ids and not self._to_repeat:
+                return self._take_steered(step, self._steering)
+            return self._take(step)
         except Exception as error:
             self._error = error
+            return True
+
+    def _take_steered(self, step: Step, steering: Steering) -> bool:
+        for at, token in enumerate(step.token_ids):
+            if (instead := steering.instead_of(token, self.output)) is not None:
+                return self._insert(instead, steering)
+            has_closed = steering.follow(token)
+            is_last = at == len(step.token_ids) - 1
+            one = Step(
+                [token],
+                step.logprobs and step.logprobs[at : at + 1],
+                step.top and step.top[at : at + 1],
+                step.finish if is_last and not has_closed else None,  # or the constraint ends it
+                step.yields and is_last,
+            )
+            if self._take(one):
+                return True
+            if has_closed or (closing := steering.closing_ids(self.output)):
+                return self._insert([] if has_closed else closing, steering)
+        return False
+
+    def _insert(self, ids: list[int], steering: Steering) -> bool:
+        """Add tokens that no engine chose, and end the attempt."""
+        for token in ids:
+            steering.follow(token)
+        step = Step(ids, yields=True)
+        if self.sequence.logprobs is not None:
+            step.logprobs = [0.0] * len(ids)
+        if self.sequence.logprobs:
+            step.top = [[(token, 0.0)] for token in ids]
+        self._take(step)
+        return True
+
+    def _take(self, step: Step) -> bool:
+        output, emit, add_token = self.output, self._emit, self._transcript.add_token
+        for position, token_id in enumerate(step.token_ids):
+            if self._to_repeat:
+                if token_id == self._to_repeat.pop():
+                    continue
+                self._has_diverged = True
+                return True
+            events = add_token(token_id, step, position)
+            if emit:
+                emit(output, events)
+            if output.finished:
+                return True
+        if not step.finish:
+            self._has_yielded = step.yields
+            return False
+        events = self._transcript.add_bare_end(step.finish)
+        if emit:
+            emit(output, events)
         return True
 
     def _note_start(self, step: Step) -> None:

@@ -17,7 +17,7 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._backend = self._private_backend()
+        self.backend = self._private_backend()
         self.longest_token = max(map(len, tokenizer.get_vocab()), default=1)
         # Decoding after a plain word keeps the leading space that SentencePiece drops at a start.
         self.anchor = self.encode("a", special=False)[-1:]
@@ -46,14 +46,14 @@ class Vocabulary:
         return alone == self.after(self.anchor, ids, True)
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
-        if self._backend is not None:
+        if self.backend is not None:
             # The batch call is the one that lets other threads run.
-            return list(self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids)
+            return list(self.backend.encode_batch_fast([text], add_special_tokens=special)[0].ids)
         return list(self._tokenizer.encode(text, add_special_tokens=special))
 
     def decode(self, ids: list[int], skip_special: bool = True) -> str:
-        if self._backend is not None:
-            return str(self._backend.decode(ids, skip_special))
+        if self.backend is not None:
+            return str(self.backend.decode(ids, skip_special))
         try:
             return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special))
         except (IndexError, KeyError):  # a model's vocabulary may be padded past its tokenizer's
@@ -76,9 +76,9 @@ class Vocabulary:
     def piece_bytes(self, token: int) -> bytes:
         """Return a token's own bytes, which may be only part of a character."""
         text = self.piece(token)
-        if "\ufffd" not in text or self._backend is None:
+        if "\ufffd" not in text or self.backend is None:
             return text.encode()
-        spelling = self._backend.id_to_token(token)
+        spelling = self.backend.id_to_token(token)
         if match := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
             return bytes.fromhex(match[1])
         if all(char in _BYTE_OF for char in spelling):

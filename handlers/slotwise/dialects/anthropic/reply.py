@@ -101,8 +101,8 @@ class AnthropicRenderer(BlockRenderer):
         last = {"type": "message_delta", "delta": _stop(output), "usage": _usage(output)}
         return [last, {"type": "message_stop"}]
 
-    def failed(self, error: RequestError) -> Json:
-        return anthropic_error(error)
+    def failed(self, error: RequestError) -> list[Json]:
+        return [anthropic_error(error)]
 
     def whole(self, output: Output) -> Json:
         content = list(map(self._content, self.blocks))

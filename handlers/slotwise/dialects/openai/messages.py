@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field
 
-from slotwise.common.checks import anything, boolean, mapping, short_string
+from slotwise.common.checks import anything, boolean, integer, mapping, short_string
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.fields import Fields
@@ -188,6 +188,12 @@ def read_template_variables(fields: Fields) -> Json:
     return variables
 
 
+def read_reasoning_budget(fields: Fields) -> int | None:
+    """This is vLLM's field, where -1 means no bound."""
+    budget: int = fields.take("thinking_token_budget", integer(-1), -1)
+    return None if budget < 0 else budget
+
+
 def _refuse_unsupported(fields: Fields) -> None:
     if "chat_template" in fields:
         raise RequestError(
@@ -218,6 +224,7 @@ def read_conversation(fields: Fields, streams: bool = False) -> Conversation:
         continue_final_message=continues,
         add_special_tokens=fields.take("add_special_tokens", boolean, False),
         reasoning_effort=fields.take("reasoning_effort", short_string),
+        reasoning_budget=read_reasoning_budget(fields),
         documents=_DOCUMENTS.take(fields, "documents") or (),
         template_kwargs=read_template_variables(fields),
     )

@@ -11,7 +11,7 @@ from slotwise.common.types import Json
 from slotwise.dialects.base import Dialect, WireRequest
 from slotwise.dialects.constraints import read_response_format
 from slotwise.dialects.errors import openai_error
-from slotwise.dialects.openai.messages import read_template_variables
+from slotwise.dialects.openai.messages import read_reasoning_budget, read_template_variables
 from slotwise.dialects.openai.shared import CHANGE_NOTHING, read_stream_options
 from slotwise.dialects.responses.items import read_input
 from slotwise.dialects.responses.reply import ResponsesRenderer
@@ -90,6 +90,7 @@ class ResponsesDialect(Dialect):
             add_special_tokens=fields.take("add_special_tokens", boolean, False),
             drops_old_turns=fields.take("truncation", _TRUNCATION) == "auto",
             reasoning_effort=reasoning.effort,
+            reasoning_budget=read_reasoning_budget(fields),
             template_kwargs=read_template_variables(fields),
         )
         chat, choice = with_openai_choice(chat, fields)

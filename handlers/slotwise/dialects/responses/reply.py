@@ -142,9 +142,22 @@ class ResponsesRenderer(BlockRenderer):
         response = self.whole(output)
         return [{"type": f"response.{response['status']}", "response": response}]
 
-    def failed(self, error: RequestError) -> Json:
+    def failed(self, error: RequestError) -> list[Json]:
+        """Codex shows a failure only from the first event, and the SDK raises only for the last."""
         inner = openai_error(error)["error"]
-        return {**inner, "type": "error", "error": inner}  # the SDK raises for the last key
+        usual = "server_error" if error.status >= 500 else "invalid_prompt"
+        reason = {"code": inner["code"] or usual, "message": error.message}
+        response: Json = {
+            **self._head,
+            "status": "failed",
+            "error": reason,
+            "output": [],
+            "usage": None,
+        }
+        return [
+            {"type": "response.failed", "response": response},
+            {**inner, "type": "error", "error": inner},
+        ]
 
     def whole(self, output: Output) -> Json:
         prompt, generated = output.prompt, len(output.ids)

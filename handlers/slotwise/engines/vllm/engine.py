@@ -120,7 +120,7 @@ class VllmEngine(Engine):
     async def _prompt(self, sequence: Sequence, salt: str | None) -> Any:
         prompt: dict[str, Any] = {"cache_salt": salt} if salt else {}
         if sequence.media:  # with the ids alone, the model would see placeholders and no picture
-            return {**sequence.media, **prompt}
+            return {**sequence.media, **prompt, "prompt_token_ids": sequence.token_ids}
         if sequence.embeds:
             dtype = self.llm.model_config.dtype
             prompt["prompt_embeds"] = await asyncio.to_thread(to_torch, sequence.embeds, dtype)

@@ -105,6 +105,11 @@ class Parsers:
         rendered.keep_special_tokens = not request.skip_special_tokens
         rendered.new_parser = lambda: ParserStream(new_parser, request, rendered.token_ids)
         rendered.finds_calls = self._finds_calls
+        if reasoning := getattr(parser, "reasoning_parser", None):
+            markers = (
+                getattr(reasoning, name, None) for name in ("reasoning_end_str", "end_token")
+            )
+            rendered.reasoning_end = next(filter(None, markers), "")
         if self._model_config is None:
             return  # the parser's constraints are in a format that only vLLM applies
         if (added := request.structured_outputs) and added is not before:

@@ -1,0 +1,87 @@
+"""Steers a reply by taking its sequence out of the engine and resuming it, on any engine.
+
+- When the reasoning's budget is spent, its closing marker is appended.
+- When a strict tool's call reaches its arguments, they are generated under the tool's schema. The
+  token that would have opened them is dropped, since a constraint cannot begin inside a token.
+"""
+
+import dataclasses
+import re
+
+from slotwise.admission.guidance import Guidance
+from slotwise.chat.call_scanner import ObjectEnd
+from slotwise.protocol.engine import Sequence
+from slotwise.protocol.events import Output
+from slotwise.protocol.jobs import Constraint
+from slotwise.text.vocabulary import Vocabulary
+
+_BEFORE_ARGUMENTS = re.compile(r'"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\Z')
+_LONGEST_HEAD = 512
+
+
+def _is_reasoning(output: Output) -> bool:
+    return bool(output.reasoning_parts) and not (output.text_parts or output.tool_calls)
+
+
+class Steering:
+    def __init__(self, guidance: Guidance, vocabulary: Vocabulary) -> None:
+        self._guidance, self._vocabulary = guidance, vocabulary
+        self._budget = guidance.reasoning_budget
+        self._closing = vocabulary.decode(guidance.reasoning_end_ids, skip_special=False)
+        self._recent, self._has_reasoned = "", False
+        self._arguments = ObjectEnd()
+        self.constraint: Constraint | None = None  # while a strict call's arguments are open
+        self.has_acted = False
+
+    def instead_of(self, token: int, output: Output) -> list[int] | None:
+        """If the token would open a strict call's arguments, return the tokens before the brace."""
+        if self.constraint or self._arguments.depth:
+            return None
+        if _is_reasoning(output) and not self._has_reasoned:
+            return None
+        before, brace, _ = self._vocabulary.piece(token).partition("{")
+        head = _BEFORE_ARGUMENTS.search(self._recent + before) if brace else None
+        if head is None or head[1] not in self._guidance.strict_tools:
+            return None
+        self.constraint, self.has_acted = self._guidance.strict_tools[head[1]], True
+        ids = self._vocabulary.encode(before, special=False)
+        is_same = self._vocabulary.after(self._vocabulary.anchor, ids, False) == before
+        # SentencePiece may add a blank, which JSON allows anywhere in this text.
+        return ids if is_same or before.strip() else []
+
+    def follow(self, token: int) -> bool:
+        """Take a token of the reply, and say whether it closes a strict call's arguments."""
+        text = self._vocabulary.piece(token)
+        self._recent = (self._recent + text)[-_LONGEST_HEAD:]
+        if self._closing and self._closing in self._recent:
+            self._has_reasoned = True
+        if not self.constraint or not (self._arguments.depth or "{" in text):
+            return False
+        self._arguments.find(text if self._arguments.depth else text[text.index("{") :])
+        if self._arguments.depth:
+            return False
+        self.constraint, self._recent = None, ""
+        return True
+
+    def closing_ids(self, output: Output) -> list[int]:
+        """Return the tokens that end the reasoning, once, if its budget has just been spent."""
+        if self._budget is None or len(output.ids) < self._budget or self._has_reasoned:
+            return []
+        is_closing = any(
+            self._recent.endswith(self._closing[:end]) for end in range(1, len(self._closing))
+        )
+        if is_closing or not _is_reasoning(output):
+            return []
+        self._has_reasoned = self.has_acted = True
+        return self._guidance.reasoning_end_ids
+
+    def steered(self, resumed: Sequence) -> Sequence:
+        hints = resumed.hints
+        if hints and (self._has_reasoned or self.constraint):
+            hints = {**hints, "reasoning_ended": True}
+        if not self.constraint:
+            return dataclasses.replace(resumed, hints=hints)
+        sampling = dataclasses.replace(resumed.sampling, min_tokens=0, ignore_eos=False)
+        return dataclasses.replace(
+            resumed, hints=hints, constraint=self.constraint, sampling=sampling
+        )
