@@ -117,3 +117,13 @@ def run(monkeypatch, capsys):
         return types.SimpleNamespace(code=exit_.value.code or 0, out=out, err=err)
 
     return run_
+
+
+@pytest.fixture
+def hooks():
+    """The state of the hooks in `support/customers.py`."""
+    from tests.support import customers
+
+    state = customers.reset()
+    yield state
+    state.may_go.set()

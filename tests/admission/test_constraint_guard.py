@@ -1,32 +1,79 @@
-"""Whose constraint is tried next, and how often."""
+"""Whose constraint is tried next, how often, and what happens when a trial's process is lost."""
 
 import asyncio
+import contextlib
 import json
+import signal
 import threading
 
-from slotwise.admission.constraint_guard import ConstraintGuard
+import psutil
+import pytest
+
+from slotwise.admission import constraint_guard
+from slotwise.common.errors import RequestError
 from slotwise.protocol.jobs import Constraint
+from slotwise.scheduling.pool import FairPool
 from tests.support.local import until
 
 
-async def test_tenants_take_turns_and_abandoned_requests_queue_no_trials():
-    guard, tried, may_end = ConstraintGuard(["llguidance"]), [], threading.Event()
+@pytest.fixture
+async def guard():
+    with (
+        contextlib.closing(FairPool()) as pool,
+        contextlib.closing(constraint_guard.ConstraintGuard(["llguidance"], pool)) as made,
+    ):
+        yield made
 
-    def trial(line):
-        tried.append(json.loads(line)["value"])
-        may_end.wait(30)
-        return ""
 
-    def check(regex, tenant):
-        return asyncio.create_task(guard.check(Constraint("regex", regex, "field"), tenant))
+def check(guard, regex, tenant="a"):
+    return asyncio.create_task(guard.check(Constraint("regex", regex, "field"), tenant))
 
-    guard._try = trial
-    abandoned = [check(f"gone{index}", "a") for index in range(20)]
+
+async def test_another_tenant_passes_a_slow_trial_and_abandoned_requests_queue_none(guard):
+    tried, may_end = [], threading.Event()
+
+    def trial(line, seconds):
+        tried.append(regex := json.loads(line)["value"])
+        if regex == "gone0":
+            may_end.wait(30)
+        return b""
+
+    for child in guard.children:
+        child.ask = trial
+    abandoned = [check(guard, f"gone{index}") for index in range(20)]
     await until(lambda: tried)
     for task in abandoned:
         task.cancel()
-    waiting = [check("a1", "a"), check("a2", "a"), check("b1", "b"), check("gone0", "b")]
-    await asyncio.sleep(0.01)
+    waiting = [check(guard, regex) for regex in ("a1", "gone0", "a2", "a1")]
+    await check(guard, "b1", "b")
     may_end.set()
     await asyncio.gather(*waiting)
     assert tried == ["gone0", "b1", "a1", "a2"]
+
+
+async def test_a_frozen_process_is_replaced(guard):
+    await check(guard, "a")
+    (child,) = (child for child in guard.children if child.is_running)
+    frozen, ask = child.process, child.ask
+    frozen.send_signal(signal.SIGSTOP)
+    child.ask = lambda line, seconds: ask(line, 0.05 if child.process is frozen else seconds)
+    await check(guard, "b")
+    assert frozen.poll() is not None and child.is_running
+
+
+async def test_a_trial_that_was_killed_leaves_no_verdict(guard):
+    await check(guard, "a")
+    (child,) = (child for child in guard.children if child.is_running)
+    parent, killed = psutil.Process(child.process.pid), set()
+    slow = check(guard, "a?" * 50_000)
+    while not slow.done():
+        for trial in parent.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                trial.kill()
+                killed.add(trial.pid)
+        await asyncio.sleep(0.001)
+    with pytest.raises(RequestError, match="try again") as raised:
+        slow.result()
+    assert killed and raised.value.status == 503
+    child.ask = lambda line, seconds: b""
+    await check(guard, "a?" * 50_000)

@@ -1,5 +1,6 @@
 """The documented names. Each list may grow, but a name that leaves one breaks somebody's code."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -14,7 +15,10 @@ from tests.support import djl
 from tests.support.client import lmi, post
 from tests.support.servers import eventually
 
-EXPORTS = "RequestContext current_request logits_processor on_reply on_request"
+EXPORTS = """
+    Caller Refuse RequestContext Usage current_request logits_processor on_caller on_finish on_reply
+    on_request
+"""
 COMMANDS = {
     "check": "--env-file --json --strict",
     "serve": "--host --port",
@@ -41,7 +45,8 @@ OPTIONS = """
     sessions_expiration sessions_path max_sessions bedrock_compat tgi_compat output_formatter
     stream_format max_stream_delay unknown_parameters legacy_error_status request_timeout
     enable_abort max_pending_requests max_pending_sequences max_request_bytes stall_timeout
-    drain_timeout api_key admin_key allowed_origins log_format log_prompts
+    drain_timeout api_key admin_key allowed_origins log_format log_prompts max_held_bytes
+    share_prefix_cache tenant_tokens_per_minute
 """
 GET_ROUTES = """
     / /ping /health /metrics /batch /execution-parameters /v1/models /adapters /adapters/a
@@ -66,6 +71,14 @@ DJL_METRICS = """
 
 def test_the_exports():
     assert set(EXPORTS.split()) <= set(slotwise.__all__) <= set(dir(slotwise))
+
+
+def test_the_fields_that_hooks_use():
+    for kind, names in {
+        slotwise.Caller: "tenant adapters",
+        slotwise.Usage: "id tenant adapter status prompt_tokens cached_tokens output_tokens",
+    }.items():
+        assert set(names.split()) <= {field.name for field in dataclasses.fields(kind)}
 
 
 @pytest.mark.djl

@@ -36,3 +36,12 @@ def test_a_long_reply_is_not_copied_again_for_each_part():
     for _ in range(3):
         buffer.take(10)
         assert buffer.chunks[0].obj is reply
+
+
+def test_bytes_that_are_not_utf_8_come_out_too():
+    buffer = ReplyBuffer(lambda _: None)
+    buffer.close(b"\x80" * 300_000)
+    assert [buffer.take(200_000), buffer.take(200_000)] == [
+        (b"\x80" * 200_000, False),
+        (b"\x80" * 100_000, True),
+    ]

@@ -86,16 +86,33 @@ def wait(body):
 """
 
 
-async def test_slow_hooks_stop_only_their_own_requests_until_health_says_no(local, tiny, tmp_path):
+async def test_an_adapters_stuck_hook_fails_only_that_adapter(local, tiny, tmp_path):
     slow, flag = models.altered(tiny.a, tmp_path / "slow"), tmp_path / "flag"
     (slow / "model.py").write_text(WAITS)
     flag.touch()
     chat = {"messages": [{"role": "user", "content": "hi"}]}
     try:
-        async with local(adapters={"slow": slow}, stall_timeout=2) as service:
+        async with local(adapters={"slow": slow}, stall_timeout=0.2) as service:
             stuck = [service.start(lmi(str(flag), adapter_id="slow"))[1] for _ in range(6)]
             assert (await service.ask(chat)).status == 200
-            assert "every hook thread has been busy" in (await stuck[0]).error
-            assert not await service.service.watchdog.healthy()
+            stuck = await asyncio.gather(*stuck)
+            for _ in range(3):  # so that the watchdog has looked since the timeout passed
+                stuck.append(await service.ask(lmi("x", adapter_id="slow")))
+            for answer in stuck:
+                assert answer.status == 503 and "hook did not return" in answer.error
+            assert (await service.ask(chat)).status == 200
+            assert await service.service.watchdog.healthy()
+    finally:
+        flag.unlink()
+
+
+async def test_the_models_own_stuck_hook_turns_health_off(local, tmp_path):
+    flag = tmp_path / "flag"
+    flag.touch()
+    try:
+        async with local(model_py=WAITS, stall_timeout=0.05) as service:
+            await asyncio.gather(*(service.ask(lmi(str(flag))) for _ in range(16)))
+            await until(lambda: service.service.watchdog.failure)
+            assert "request hook has been busy" in service.service.watchdog.failure.message
     finally:
         flag.unlink()

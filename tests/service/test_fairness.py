@@ -117,15 +117,14 @@ async def test_made_up_adapter_names_push_nobody_out(local, tiny):
     async with local(adapters={"a": tiny.a}, max_pending_requests=4) as service:
         hangs = lmi("x", adapter_id="a", custom_data={"hang_at": 0})
         held = [service.start(hangs)[1] for _ in range(4)]
-        await asyncio.gather(*(service.ask(lmi("x", adapter_id=f"fake{i}")) for i in range(50)))
-        assert sum(answer.done() for answer in held) <= 2
+        await until(lambda: len(service.engine.running) == 4)
+        made_up = [service.ask(lmi("x", adapter_id=f"fake{index}")) for index in range(50)]
+        assert {answer.status for answer in await asyncio.gather(*made_up)} == {404}
+        assert len(service.engine.running) == 4 and not any(answer.done() for answer in held)
 
 
-@pytest.mark.parametrize(
-    ("scope", "order"), [("global", ["a3", "a2", "b"]), ("tenant", ["b", "a3", "a2"])]
-)
-async def test_a_setting_confines_priority_to_its_tenant(local, scope, order):
-    async with local(max_num_seqs=1, priority_scope=scope, **BY_HEADER) as service:
+async def test_priority_orders_only_a_tenants_own_requests(local):
+    async with local(max_num_seqs=1, **BY_HEADER) as service:
         gate = Gate(service.engine)
         for name, priority in (("a0", -9), ("a1", -9), ("a2", -1), ("a3", -2)):
             service.start(lmi(name, priority=priority), of("a"))
@@ -135,8 +134,8 @@ async def test_a_setting_confines_priority_to_its_tenant(local, scope, order):
         for released in range(5):
             await until(lambda count=released: len(gate.order) > count)
             await gate.release(gate.order[released])
-        assert gate.order[2:] == order
-        assert {s.priority for s in service.engine.sequences} == {0} or scope == "global"
+        assert gate.order[2:] == ["b", "a3", "a2"]
+        assert {sequence.priority for sequence in service.engine.sequences} == {0}
 
 
 async def test_a_hook_may_name_the_tenant(local):
