@@ -15,7 +15,7 @@ log = logging.getLogger("slotwise")
 # DJL reads the worker's output and acts on these, so a caller must not get them printed.
 DJL_SIGNALS = {
     "[METRICS]": "[metrics]",
-    "Python engine started.": "Python engine started",
+    "Python engine started.": "Python engine started%2E",
     "ModelServerTelemetry:": "ModelServerTelemetry%3A",
 }
 

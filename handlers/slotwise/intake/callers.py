@@ -1,11 +1,12 @@
 """Finds out who is calling, from the headers alone."""
 
+import uuid
+
 from slotwise.common import limits
-from slotwise.common.context import Caller
-from slotwise.common.errors import RequestError
+from slotwise.common.context import CURRENT, Caller, RequestContext
 from slotwise.intake.hooks import HookRunner
 from slotwise.protocol.dialect import UserCode
-from slotwise.scheduling.lobby import Seat
+from slotwise.scheduling.lobby import Lobby, Seat
 from slotwise.settings.model import Settings
 from slotwise.settings.tenants import UNKNOWN_TENANT
 from slotwise.wire.headers import Headers
@@ -18,13 +19,6 @@ class Callers:
         self._header = (settings.tenant_header or "").lower()
         self._hook, self._hooks = code.identify if code else None, hooks
 
-    async def require_operator(self, headers: dict[str, str], seat: Seat) -> None:
-        """Refuse a caller that `on_caller` confines to a tenant or to some adapters."""
-        if self._hook:
-            caller = await self.identify(headers, seat)
-            if caller.tenant is not None or caller.adapters is not None:
-                raise RequestError("this is for the operator alone; see option.admin_key", 403)
-
     async def identify(self, headers: dict[str, str], seat: Seat) -> Caller:
         caller = _ANYONE
         if self._hook:
@@ -34,3 +28,13 @@ class Callers:
             named = headers.get(self._header, "").strip()[: limits.ID_LENGTH]
             caller = Caller(named or None, caller.adapters)
         return caller
+
+    async def identify_alone(self, headers: dict[str, str], lobby: Lobby) -> Caller:
+        """Identify the caller of something that a host answers itself."""
+        CURRENT.set(RequestContext(str(uuid.uuid4())))
+        with Seat(lobby) as seat:
+            return await self.identify(headers, seat)
+
+    async def is_customer(self, headers: dict[str, str], lobby: Lobby) -> bool:
+        """Say whether `on_caller` keeps this caller from what only the operator may see."""
+        return self._hook is not None and await self.identify_alone(headers, lobby) != _ANYONE

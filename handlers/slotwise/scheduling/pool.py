@@ -142,10 +142,11 @@ class Lane:
         error: BaseException | None = None
         try:
             value = task.call(task)
-        except StopIteration as raised:  # a future cannot hold it
-            error = RuntimeError(repr(raised))
         except BaseException as raised:
             error = raised
+            # A future cannot hold StopIteration, and the others would cancel a task or the loop.
+            if isinstance(raised, StopIteration) or not isinstance(raised, Exception):
+                error = RuntimeError(repr(raised))
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._finish, task, value, error)
 

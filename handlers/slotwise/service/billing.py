@@ -33,7 +33,7 @@ class Billing:
             CURRENT.set(RequestContext(usage.id, usage.adapter, tenant=usage.tenant))
             try:
                 self._hook(usage)
-            except (Exception, SystemExit):
+            except BaseException:  # nothing may end this thread, or later requests go unbilled
                 log.exception("model.py's on_finish raised for %s", label(usage.id))
 
     def close(self) -> None:

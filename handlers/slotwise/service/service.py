@@ -107,11 +107,6 @@ class Service:
         unfinished = sum(not run.output.finished for run in runs)
         return max(unfinished - in_engine, 0) + self.lobby.requests.total
 
-    async def require_operator(self, headers: dict[str, str]) -> None:
-        CURRENT.set(RequestContext(str(uuid.uuid4())))
-        with Seat(self.lobby) as seat:
-            await self.callers.require_operator(headers, seat)
-
     def stop_all(self, error: RequestError) -> None:
         for exchange in list(self.exchanges):
             exchange.stop(error)

@@ -1,17 +1,15 @@
 """Who may use which route: the callers' key, the admin key, and model.py's `on_caller`."""
 
 import hmac
-import uuid
 
 from pydantic import SecretStr
 from starlette.types import Scope
 
-from slotwise.common.context import CURRENT, Caller, RequestContext
+from slotwise.common.context import Caller
 from slotwise.common.errors import RequestError
 from slotwise.hosts.asgi import page
 from slotwise.hosts.asgi.adapters import ADAPTER_PATHS
 from slotwise.hosts.asgi.invoke import headers_of
-from slotwise.scheduling.lobby import Seat
 from slotwise.service.service import Service
 
 HEALTH = ("/ping", "/health")
@@ -19,7 +17,8 @@ HEALTH = ("/ping", "/health")
 
 def is_for_operators(path: str) -> bool:
     """These show every tenant's names, ids or tokens, or change what every tenant is served."""
-    return path.rstrip("/") in (page.BATCH_PATH, "/metrics") or bool(ADAPTER_PATHS.match(path))
+    bare = path.rstrip("/\n")  # older releases of Starlette route a path despite a last newline
+    return bare in (page.BATCH_PATH, "/metrics") or bool(ADAPTER_PATHS.match(path))
 
 
 def _check_key(scope: Scope, keys: list[SecretStr], name: str) -> None:
@@ -35,10 +34,7 @@ def _check_key(scope: Scope, keys: list[SecretStr], name: str) -> None:
 
 
 async def caller_of(service: Service, scope: Scope) -> Caller:
-    """Identify the caller of a route that the service does not serve itself."""
-    CURRENT.set(RequestContext(str(uuid.uuid4())))
-    with Seat(service.lobby) as seat:
-        return await service.callers.identify(headers_of(scope), seat)
+    return await service.callers.identify_alone(headers_of(scope), service.lobby)
 
 
 async def check(service: Service, scope: Scope, is_operators: bool) -> None:
@@ -49,5 +45,5 @@ async def check(service: Service, scope: Scope, is_operators: bool) -> None:
         return _check_key(scope, [settings.admin_key], "admin")
     if settings.api_key:
         _check_key(scope, [settings.api_key, *settings.other_api_keys], "API")
-    if is_operators:
-        await service.require_operator(headers_of(scope))
+    if is_operators and await service.callers.is_customer(headers_of(scope), service.lobby):
+        raise RequestError("this route is the operator's; it needs option.admin_key", 403)

@@ -11,6 +11,7 @@ from slotwise.common.errors import CLOSED, RequestError
 from slotwise.protocol.dialect import RawRequest
 from slotwise.service.buffer import ReplyBuffer
 from slotwise.service.service import Service
+from slotwise.settings.tenants import UNKNOWN_TENANT
 
 # The server applies back-pressure between sends, so a reader that has stopped leaves the rest in
 # the buffer, where it is counted.
@@ -88,6 +89,16 @@ class _Call:
         self.waker.wake()
         if buffer.done and self._is_open and not self._timer:
             self._drop_unless_read(-1)
+            self._count_unread()
+
+    def _count_unread(self) -> None:
+        """A stream that has failed, or has been shed, may still have much that is not sent."""
+        tenant = self._exchange.tenant or UNKNOWN_TENANT
+        try:
+            self._service.pending.hold_bytes(tenant, self._exchange, self.buffer.unsent)
+        except RequestError:
+            self.buffer.chunks.clear()
+            self._drop()
 
     def _drop_unless_read(self, before: int) -> None:
         unsent = self.buffer.unsent

@@ -15,6 +15,8 @@ from collections.abc import Mapping
 from typing import TextIO
 
 _MARK = "| "
+# A pipe takes 4096 bytes in one piece. Another writer's newline could land inside a longer line.
+_LINE_CHARACTERS = 1000
 
 
 def filter_descriptors(signals: Mapping[str, str]) -> TextIO:
@@ -35,7 +37,7 @@ def filter_descriptors(signals: Mapping[str, str]) -> TextIO:
 def _filter(signals: Mapping[str, str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends when its writers have
     with open(0, encoding="utf-8", errors="replace") as lines:
-        for line in lines:  # universal newlines, as Java reads them
+        while line := lines.readline(_LINE_CHARACTERS):  # universal newlines, as Java reads them
             safe = "\\n".join(line.splitlines())
             for word, harmless in signals.items():
                 safe = safe.replace(word, harmless)
