@@ -2,9 +2,8 @@
 
 import os
 import re
-import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TextIO
 
 from slotwise.scheduling.tenants import Tenants
 from slotwise.service.metrics import MOST_TENANTS, OTHERS
@@ -32,19 +31,18 @@ class _Dimension:
         return f"{self._name}:" + re.sub(r"[^\w.%-]", "_", shown.strip("()"))
 
 
-def _write(dimension: str, figures: list[tuple[str, str, float | None, str]]) -> None:
-    sys.stdout.write(
-        "".join(
-            f"[METRICS]Slotwise{name}.{unit}:{value:.6f}|#{dimension}|{kind}\n"
-            for name, unit, value, kind in figures
-            if value is not None
-        )
+def _lines(dimension: str, figures: list[tuple[str, str, float | None, str]]) -> str:
+    return "".join(
+        f"[METRICS]Slotwise{name}.{unit}:{value:.6f}|#{dimension}|{kind}\n"
+        for name, unit, value, kind in figures
+        if value is not None
     )
 
 
 class Publisher:
-    def __init__(self, tenants: Tenants) -> None:
-        self._tenants = tenants
+    def __init__(self, tenants: Tenants, direct: TextIO) -> None:
+        """`direct` is line-buffered, and leads to DJL without the filter of `output.py`."""
+        self._tenants, self._direct = tenants, direct
         self._by_adapter = _Dimension("Adapter", _MOST_ADAPTERS)
         self._by_tenant = _Dimension("Tenant", MOST_TENANTS)
 
@@ -61,10 +59,9 @@ class Publisher:
             ("TimeToFirstTokenSeconds", "None", outcome.first_token_seconds, "h"),
             ("RequestSeconds", "None", outcome.total_seconds, "h"),
         ]
-        _write(self._by_adapter.of(adapter), figures)
+        self._direct.write(_lines(self._by_adapter.of(adapter), figures))
         if outcome.output_tokens:
             self._write_tenant(outcome)
-        sys.stdout.flush()
 
     def _write_tenant(self, outcome: Outcome) -> None:
         active = [t for t in self._tenants.active if tenant_label(t.name) == outcome.tenant]
@@ -73,8 +70,7 @@ class Publisher:
             ("TenantRunningSequences", "Count", sum(tenant.running for tenant in active), "g"),
             ("TenantWaitingSequences", "Count", sum(tenant.waiting for tenant in active), "g"),
         ]
-        _write(self._by_tenant.of(outcome.tenant), figures)
+        self._direct.write(_lines(self._by_tenant.of(outcome.tenant), figures))
 
     def count(self, event: str) -> None:
-        _write("Adapter:any", [(event, "Count", 1, "c")])
-        sys.stdout.flush()
+        self._direct.write(_lines("Adapter:any", [(event, "Count", 1, "c")]))

@@ -75,8 +75,6 @@ class Worker:
             logs.configure(settings.log_format == "json", direct)
             files = Copies(os.getppid(), _identity(properties["model_dir"]))
             service = self._service = await self._start(settings, files)
-            # Libraries have made their loggers by now. A model.py may print metrics of its own.
-            self._filtered, sys.stdout = sys.stdout, direct
         except Exception as error:
             known = isinstance(error, LoadError)
             reason = "; ".join((str(error) if known else describe(error)).splitlines())
@@ -87,7 +85,7 @@ class Worker:
         compat.install()
         self._outcomes = outcomes.Outcomes(service.adapters)
         if metrics.wanted(properties):
-            service.recorder.listeners.append(metrics.Publisher(service.scheduler.tenants))
+            service.recorder.listeners.append(metrics.Publisher(service.scheduler.tenants, direct))
         loop = asyncio.get_running_loop()
         if settings.mode == "rolling":
             self.handle = RollingHost(service, loop, _die).step
