@@ -21,9 +21,8 @@ from tests.support.local import until
 @pytest.fixture(scope="module", params=ENGINES)
 async def deployed(request, wide, tmp_path_factory):
     folder = tmp_path_factory.mktemp("deployed")
-    async with deploy(
-        folder, request.param, wide.base, wide.adapters, enable_abort="true"
-    ) as local:
+    options = {"enable_abort": "true", "tenant_header": "tenant"}
+    async with deploy(folder, request.param, wide.base, wide.adapters, **options) as local:
         yield local
 
 
@@ -275,6 +274,22 @@ async def test_infinite_logits_fail_the_request(deployed, tmp_path):
 async def test_a_constraint_that_would_crash_or_slow_the_engine_fails_alone(deployed, fields):
     answer = await beside_a_neighbour(deployed, lmi("Hi", 300, **fields))
     assert answer.status == 400 and answer.error.startswith(f"{next(iter(fields))} is refused: it")
+
+
+async def test_a_tenant_hits_its_own_cached_prompt_and_nobody_elses(deployed):
+    async def hits(tenant=None, **fields):
+        body = {"prompt": "a private prompt " * 18, "max_tokens": 1, **fields}
+        answer = await deployed.ask(body, {"tenant": tenant} if tenant else {})
+        details = answer.json["usage"].get("prompt_tokens_details") or {}
+        return bool(details.get("cached_tokens"))
+
+    assert [await hits("red"), await hits("red")] == [False, True]
+    assert not await hits("blue")
+    assert not await hits()
+    assert not await hits(cache_salt="red")
+    assert not await hits("green", cache_salt="red")
+    assert [await hits("red", model="a"), await hits("blue", model="a")] == [False, False]
+    assert await hits("red", model="a")
 
 
 async def test_a_large_ordinary_schema_is_served(deployed):

@@ -122,6 +122,7 @@ async def test_options_equal_generate(tiny, tmp_path):
     word = next(chr(token) for token in plain if 33 <= token < 127)
     cases = [
         ({"no_repeat_ngram_size": 1}, {"no_repeat_ngram_size": 1}),
+        ({"no_repeat_ngram_size": 2}, {"no_repeat_ngram_size": 2}),
         ({"bad_words": [word]}, {"bad_words_ids": [[ord(word)]]}),
         ({"logit_bias": {65: 4.0}}, {"sequence_bias": [[[65], 4.0]]}),
         ({"allowed_token_ids": [65, 66]}, {"prefix_allowed_tokens_fn": lambda *_: [65, 66]}),

@@ -124,6 +124,15 @@ async def test_usage_reports_cached_tokens(tiny, tmp_path, caching, details):
     assert usage.get("prompt_tokens_details") == details
 
 
+async def test_a_setting_lets_tenants_share_the_cache(tiny, tmp_path):
+    body = {"prompt": list(range(40)), "max_tokens": 1}
+    options = {"tenant_header": "tenant", "share_prefix_cache": "true"}
+    async with deploy(tmp_path, "torch", tiny.base, {}, **options) as local:
+        await local.ask(body, {"tenant": "red"})
+        usage = (await local.ask(body, {"tenant": "blue"})).json["usage"]
+    assert usage["prompt_tokens_details"] == {"cached_tokens": 32}
+
+
 async def test_the_oldest_prefix_makes_way_and_the_cache_keeps_its_bound(tiny, tmp_path):
     prompts = [[topic] * 49 for topic in range(9)]
     async with running(tmp_path, tiny.base, max_batch_total_tokens=128) as engine:
