@@ -251,6 +251,7 @@ class Service:
         requests = sequences = 0
         for other in list(self.exchanges):
             is_own = other.caller is not None and other.context.tenant == caller.tenant
+            is_own = is_own and all(map(caller.may_use, other.lease.names))
             is_named = target in (other.id, other.body_id)
             if (
                 is_own
