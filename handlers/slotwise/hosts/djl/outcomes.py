@@ -1,9 +1,9 @@
 """Tells `slotwise adapters` what became of a change, which DJL's async mode does not.
 
 DJL answers 200 and records the new source before the handler has looked at it. So the command asks
-afterwards, with a request to /invocations that has the header `HEADER`, which SageMaker would not
-forward. Its body maps each adapter's name to a source. The reply maps the name to the reason for
-which that source is not serving, or to null. A caller must know the source to learn a reason.
+afterwards, with a request to /invocations that has the header `HEADER`, which a customer of
+`on_caller` may not send. Its body maps each adapter's name to a source. The reply maps the name to
+the reason for which that source is not serving, or to null. A caller must know the source.
 """
 
 import asyncio
