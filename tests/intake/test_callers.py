@@ -152,7 +152,8 @@ async def test_the_operators_routes_take_the_admin_key_and_not_the_callers(local
     async with local(api_key="user", admin_key="admin") as service:
         assert (await get(service, path, admin)).status == 200
         assert (await get(service, path, user)).status == 401
-        for spelling in (f"{path}\n", f"{path}/", f"/{path}", path.upper()):
+        assert (await get(service, f"{path}\n", user)).status == 401
+        for spelling in (f"{path}/", f"/{path}", path.upper()):
             assert (await get(service, spelling, user)).status in (401, 404), spelling
 
 

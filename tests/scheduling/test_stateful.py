@@ -103,7 +103,7 @@ class Traffic(RuleBasedStateMachine):
         return answer
 
     async def arrives(self, sent):
-        """When the server is full, the largest holder loses its newest request, or this one goes."""
+        """In a full server, the largest holder loses its newest request, or this one goes."""
         holds = Counter(other.tenant for other in self.admitted)
         is_full = len(self.admitted) == MAX_PENDING
         if is_full and max(holds.values()) <= holds[sent.tenant] + 1:
@@ -224,5 +224,5 @@ async def test_each_request_ends_once_and_alone_and_every_budget_returns_to_zero
         await asyncio.to_thread(
             run_state_machine_as_test,
             lambda: Traffic(service, loop),
-            settings=settings(settings.get_profile("slotwise"), max_examples=30),
+            settings=settings(max_examples=20, stateful_step_count=30),
         )

@@ -154,11 +154,12 @@ def test_nothing_that_is_printed_reaches_djl_as_a_signal_or_as_our_line(hosts, w
     server, mark = hosts("djl"), uuid.uuid4().hex
     breaks = ["\n", "\r", "\r\n", "\x85", "\u2028"]
     text = "".join(f"{mark} {SIGNALS}{end}INFO request id={mark}{end}" for end in breaks)
-    body = {**lmi("hi"), "print": writer, "text": f"{text}{mark} end"}
+    body = {**lmi("hi"), "print": writer, "text": f"{text}{'~' * 9000}\n{mark} end"}
     assert post(server, body, key("cyan")).text == "hi"
     eventually(lambda: f"{mark} end" in server.log)
     lines = [line for line in server.log.split("\n") if mark in line]
     assert "".join(lines).count(mark) == 11  # DJL drops a line that it takes as a signal
+    assert "~" * 4096 not in server.log  # a longer write to a pipe can be torn
     for line in lines:
         assert re.search(rf"\| ({mark}|INFO request id={mark})", line), line
         assert not re.search(r"\[METRICS]|engine started\.|Telemetry:", line), line
@@ -175,8 +176,8 @@ def test_a_request_whose_id_or_error_has_djls_signals_is_logged_and_is_no_metric
 
     def metrics():
         # Without its HTTP front, DJL's engine logs each metric that it has parsed.
-        text = server.http.get("/server/metrics").text if djl.COMPLETE else server.log
-        return "".join(line for line in text.splitlines() if "[metrics]" not in line)
+        return server.http.get("/server/metrics").text if djl.COMPLETE else server.log
 
     eventually(lambda: "SlotwiseStatus404" in metrics())
-    assert not re.search(r"(?<!%5D)SlotwiseForged", metrics())
+    # A parsed metric has lost its prefix. Log lines that quote the caller still have theirs.
+    assert not re.search(r"(?<!%5D)(?<!])SlotwiseForged", metrics())

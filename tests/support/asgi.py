@@ -1,12 +1,15 @@
 """Calls the native host's routes without a server, as a client that may be slow or may leave."""
 
 import asyncio
+import functools
 import json
 
 import httpx
 
 from slotwise.hosts.asgi.routes import create_app
 from tests.support.client import Answer
+
+_app_of = functools.lru_cache(maxsize=1)(create_app)
 
 
 class Call:
@@ -20,7 +23,7 @@ class Call:
         self.reading.set()
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self._inbox.put_nowait({"type": "http.request", "body": data})
-        app = create_app(local.service)
+        app = _app_of(local.service)
         self.task = asyncio.create_task(
             app({**scope, "headers": pairs}, self._inbox.get, self._send)
         )
