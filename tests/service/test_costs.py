@@ -1,5 +1,6 @@
 """One request must not cost everybody: its work is bounded, and stuck threads are noticed."""
 
+import asyncio
 import json
 import tracemalloc
 
@@ -12,6 +13,7 @@ from slotwise.common.errors import RequestError
 from slotwise.wire import value_count
 from tests.support import models
 from tests.support.client import lmi
+from tests.support.local import until
 
 
 @pytest.mark.parametrize(
@@ -101,7 +103,7 @@ async def test_an_adapters_stuck_hook_fails_only_that_adapter(local, tiny, tmp_p
             for answer in stuck:
                 assert answer.status == 503 and "hook did not return" in answer.error
             assert (await service.ask(chat)).status == 200
-            assert await service.service.watchdog.healthy()
+            assert not service.service.supervisor.failure
     finally:
         flag.unlink()
 
@@ -112,7 +114,7 @@ async def test_the_models_own_stuck_hook_turns_health_off(local, tmp_path):
     try:
         async with local(model_py=WAITS, stall_timeout=0.05) as service:
             await asyncio.gather(*(service.ask(lmi(str(flag))) for _ in range(16)))
-            await until(lambda: service.service.watchdog.failure)
-            assert "request hook has been busy" in service.service.watchdog.failure.message
+            await until(lambda: service.service.supervisor.failure)
+            assert "request hook has been busy" in service.service.supervisor.failure.message
     finally:
         flag.unlink()

@@ -20,7 +20,7 @@ def slowly(stream=True, count=60, **fields):
 
 
 @pytest.fixture(autouse=True)
-def quick_watchdog(monkeypatch):
+def quick_restarts(monkeypatch):
     monkeypatch.setattr(supervisor, "START_PAUSES", (0, 0.01))
 
 

@@ -2,13 +2,12 @@
 
 import asyncio
 import functools
-import uuid
 from collections.abc import Awaitable, Callable
 
 from slotwise.adapters.registry import Registry
 from slotwise.admission.admission import Admission, Work
 from slotwise.common import limits, logs
-from slotwise.common.context import CURRENT, Caller, RequestContext
+from slotwise.common.context import CURRENT, Caller
 from slotwise.common.errors import (
     CLOSED,
     RETRYABLE,
