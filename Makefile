@@ -60,7 +60,7 @@ test-million-rows: $(VENV)/dev.ok
 	$(BIN)/pytest -s tests/trials/million_rows.py $(ARGS)
 
 soak: $(VENV)/vllm.ok $(DJL)
-	$(BIN)/pytest tests/trials/thousand_adapters.py tests/trials/soak.py $(ARGS)
+	$(BIN)/pytest tests/trials/thousand_adapters.py tests/trials/soak.py tests/trials/kills.py $(ARGS)
 
 fuzz: export SLOTWISE_FUZZ_MINUTES = $(MINUTES)
 fuzz: $(LMI_VLLM)/installed
