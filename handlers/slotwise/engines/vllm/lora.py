@@ -1,6 +1,7 @@
 """LoRA on vLLM: its arguments, and which of an adapter's layers the loaded model would apply."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import json
@@ -13,7 +14,13 @@ from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
 from slotwise.adapters.checkpoint import Checkpoint, is_embedding, is_head
-from slotwise.adapters.files import CONFIG, BadAdapterError, lora_layers, read_config
+from slotwise.adapters.files import (
+    CONFIG,
+    BadAdapterError,
+    UnavailableError,
+    lora_layers,
+    read_config,
+)
 from slotwise.adapters.targeting import plain_patterns
 from slotwise.common.tensors import Tensor
 from slotwise.common.types import Json
@@ -28,6 +35,7 @@ _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only values of max_lora_r
 _LINEAR_LAYERS = """q_proj k_proj v_proj qkv_proj o_proj gate_proj up_proj gate_up_proj down_proj
     experts gate c_attn c_proj c_fc query_key_value dense fc1 fc2 out_proj"""
 _EMBEDDING_OPTION = "enable_lora_embedding_modules"
+_POLL_SECONDS = 0.5
 
 
 def adapter_capacity(settings: Settings, has_extension: bool) -> int | None:
@@ -128,9 +136,15 @@ class LoadedLayers:
 
     def sizes(self, layers: Collection[str]) -> dict[str, LayerSize | None]:
         call = self._llm.collective_rpc("slotwise_layer_sizes", args=(list(layers),))
+        answer = asyncio.run_coroutine_threadsafe(call, self._loop)
+        # vLLM never ends a call that its core had not answered when it died.
+        while not concurrent.futures.wait([answer], _POLL_SECONDS).done:
+            if self._llm.errored:
+                answer.cancel()
+                raise UnavailableError("the engine stopped while it was being vetted")
         found: dict[str, LayerSize | None] = {}
         # Each pipeline stage knows its own layers.
-        for of_worker in asyncio.run_coroutine_threadsafe(call, self._loop).result():
+        for of_worker in answer.result():
             found.update({layer: size and LayerSize(*size) for layer, size in of_worker.items()})
         left_out = [layer for layer in layers if layer not in found]
         for layer in self._checkpoint.sizes(left_out) if self._checkpoint else ():
