@@ -127,6 +127,7 @@ class ThreadedEngine(Engine, Generic[W]):
         await asyncio.to_thread(self._thread.join, 5)
         if not self._thread.is_alive():
             self.layers = None
+            self._commands = queue.SimpleQueue()  # those left in it refer to the batch
             vars(self).pop("batch", None)
 
     def why_not_replaceable(self) -> str | None:
