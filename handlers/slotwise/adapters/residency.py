@@ -20,7 +20,7 @@ from slotwise.adapters.registration import AdapterState, Registration
 from slotwise.common.errors import EngineDeadError, RequestError, describe
 from slotwise.common.logs import label, log
 from slotwise.common.tasks import background
-from slotwise.protocol.engine import Engine
+from slotwise.protocol.engine import Adapter, Engine
 
 RELOAD_SECONDS = 10.0
 
@@ -52,6 +52,12 @@ class Residency:
         """Unload a registration that no request holds, and delete its private copy."""
         self._discarded.add(entry)
         self._changed()
+
+    def note_lost(self, adapter: Adapter) -> None:
+        """A restarted engine lacks this adapter, so its next use must load it."""
+        for entry in list(self.resident):
+            if entry.adapter is adapter and entry.state is not AdapterState.LOADING:
+                self._start_unloading(entry)
 
     def _evictable(self) -> Registration | None:
         def is_idle(entry: Registration) -> bool:

@@ -24,7 +24,6 @@ from slotwise.service.pooling import Pooling
 from slotwise.service.supervised import SupervisedEngine
 from slotwise.service.supervisor import has_returned
 from slotwise.service.suspects import Case
-from slotwise.service.watchdog import Progress
 from slotwise.text.vocabulary import Vocabulary
 
 _BYTES_A_TOKEN, _BYTES_A_SCORED_TOKEN = 32, 512  # about, in a whole reply
@@ -109,7 +108,7 @@ class Runner:
         supervisor, ticket = self._supervisor, self._scheduler.ticket(run, work.tenant, entry)
         while not run.output.finished:
             async with self._scheduler.place(ticket) as tenant:
-                call = functools.partial(_attempt, run, supervisor.progress, tenant)
+                call = functools.partial(self._attempt, run, tenant)
                 # It keeps its place through a restart, and gives it up for a pause.
                 while not (run.output.finished or ticket.is_paused):
                     run.task = asyncio.create_task(supervisor.attempt(case, call))
@@ -120,6 +119,12 @@ class Runner:
                     run.raise_own_error()
                     if is_cut_short and run.output.ids and not run.output.finished:
                         self._recorder.note_resumed("pause" if ticket.is_paused else "restart")
+
+    def _attempt(
+        self, run: Generation | Pooling, tenant: Tenant, engine: Engine
+    ) -> Awaitable[None]:
+        self._supervisor.check_loaded(run.sequence.adapter)
+        return run.attempt(engine, self._supervisor.progress, tenant)
 
     def _emitter(self, exchange: Exchange, work: Work) -> Emit:
         buffer, record, write = exchange.buffer, work.renderer.record, self._pacer.write
@@ -136,12 +141,6 @@ class Runner:
                         self._pending.hold_bytes(work.tenant, exchange, work.size + buffer.unsent)
 
         return emit
-
-
-def _attempt(
-    run: Generation | Pooling, progress: Progress, tenant: Tenant, engine: Engine
-) -> Awaitable[None]:
-    return run.attempt(engine, progress, tenant)
 
 
 def _reply_size(outputs: list[Output]) -> int:

@@ -79,6 +79,7 @@ class Service:
         self.supervisor.thread_probe = self._intake.hooks.stuck
         self.supervisor.on_failure.append(self.stop_all)
         self.supervisor.on_restart = self.recorder.note_restart
+        self.supervisor.on_adapter_lost = adapters.residency.note_lost
         adapters.on_removed = self.recorder.forget_adapter
         adapters.on_refused = self.recorder.note_refused_adapter
         self._billing = Billing(self._code.on_finish) if self._code.on_finish else None

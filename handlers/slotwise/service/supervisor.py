@@ -7,7 +7,8 @@ Invariants:
 
 - Every call to the engine that may hang is made in `attempt`, in a task of its own. A death cancels
   all of those tasks, and their owners then try again.
-- A new engine has every adapter that the old one had before any attempt reaches it.
+- A new engine has every adapter that the old one had before any attempt reaches it. One that it
+  cannot load is lost, which fails only that adapter's sequences.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from slotwise.common.errors import EngineDeadError, describe
+from slotwise.common.errors import EngineDeadError, RequestError, describe, show
 from slotwise.common.logs import label, log
 from slotwise.common.tasks import background
 from slotwise.protocol.engine import Adapter, Engine
@@ -43,6 +44,7 @@ class Supervisor:
         self.failure: EngineDeadError | None = None  # set once no restart can help
         self.on_failure: list[Callable[[EngineDeadError], object]] = []
         self.on_restart: Callable[[], object] = lambda: None
+        self.on_adapter_lost: Callable[[Adapter], object] = lambda adapter: None
         # Given the timeout, it says which of this process's own threads are stuck for good.
         self.thread_probe: Callable[[float], str | None] = lambda seconds: None
         self._watchdog, self._trials = Watchdog(stall_timeout, self.progress), Trials()
@@ -102,6 +104,14 @@ class Supervisor:
                 await engine.unload_adapter(adapter)
 
         await self._until_done(Case(f"unloading the adapter {label(adapter.name)}"), unload)
+
+    def check_loaded(self, adapter: Adapter | None) -> None:
+        if adapter and adapter.engine_id not in self._adapters:
+            raise RequestError(
+                f"the engine was restarted, and did not load adapter {show(adapter.name)} again; "
+                "send the request again",
+                503,
+            )
 
     async def _until_done(self, case: Case, call: Callable[[Engine], Awaitable[None]]) -> None:
         while not await has_returned(background(self.attempt(case, call))):
@@ -195,9 +205,18 @@ class Supervisor:
             gc.collect()  # the old engine's weights may be in a reference cycle
         self.engine = await self._load()
         for adapter in list(self._adapters.values()):
-            await self.engine.load_adapter(adapter)
+            await self._reload(adapter)
         if was_frozen:
             gc.freeze()
+
+    async def _reload(self, adapter: Adapter) -> None:
+        try:
+            await self.engine.load_adapter(adapter)
+        except Exception as error:
+            await self.engine.check_health()
+            log.error("adapter %s was not loaded again: %s", label(adapter.name), describe(error))
+            del self._adapters[adapter.engine_id]
+            self.on_adapter_lost(adapter)
 
     async def _watch(self) -> None:
         while not self.failure:
