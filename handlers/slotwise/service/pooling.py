@@ -41,6 +41,7 @@ class Pooling:
         self.scheduled_at = time.monotonic()
         vector = await engine.pool(self.sequence)
         progress.steps += 1
+        self.all_tokens = 1  # so that a request of many texts can outlast a stay
         self.first_token_at = time.monotonic()
         if not np.isfinite(vector).all():
             raise RequestError("the model's output for this request is not finite", 500)

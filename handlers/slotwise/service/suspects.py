@@ -45,9 +45,8 @@ class Case:
     def add_strike(self) -> None:
         stay = self.count_tokens() - self.tokens_at_death
         self.strikes = 1 if self.has_outlasted else self.strikes + 1
-        longest = max(stay, self.tokens_to_outlast - _MARGIN_TOKENS) if self.strikes > 1 else stay
         self.tokens_at_death += stay
-        self.tokens_to_outlast = longest + _MARGIN_TOKENS
+        self.tokens_to_outlast = stay + _MARGIN_TOKENS
 
 
 class Trials:
