@@ -7,14 +7,14 @@ import logging
 
 import pytest
 
-from slotwise.common.errors import EngineDeadError, LoadError, RequestError
+from slotwise.common.errors import LoadError, RequestError
 from slotwise.protocol.engine import Adapter
 from slotwise.protocol.jobs import Constraint
 from slotwise.settings import load
-from tests.engines.conftest import endless, sequence, start_engine, steps_of, tokens_of
+from tests.engines.conftest import sequence, start_engine, steps_of, tokens_of
 from tests.support import models
 from tests.support.client import lmi
-from tests.support.local import serving
+from tests.support.local import serving, until
 from tests.support.servers import write_model_dir
 
 pytestmark = [pytest.mark.trtllm, pytest.mark.usefixtures("tensorrt_llm")]
@@ -87,8 +87,7 @@ async def test_penalties_count_the_output_of_every_part_and_not_the_prompt(
 
     expected = models.reference(tiny.base, prompt, 30, logits_processor=[penalise])
     async with served(**CPP, max_seq_len=len(prompt) + 30) as local:
-        request = sequence(prompt, 30, {name: 2.0})
-        assert await tokens_of(local.engine, request) == expected
+        assert (await local.ask(lmi(prompt, 30, **{name: 2.0}))).ids == expected
 
 
 async def test_penalties_are_refused_where_they_would_count_the_prompt(
@@ -139,14 +138,27 @@ async def test_an_adapter_is_never_sent_without_lora_config(served, tiny):
             await tokens_of(local.engine, sequence("Hi", adapter=Adapter("a", "a", 1, tiny.a)))
 
 
-async def test_a_dead_executor_fails_the_requests_that_it_would_never_wake(served):
-    async with served() as local:
-        tasks = await asyncio.gather(endless(local.engine), endless(local.engine))
+@pytest.mark.parametrize("options", [{}, {"max_num_tokens": 4}, {"backend": "tensorrt"}])
+async def test_replies_outlive_a_dead_executor_even_past_one_prefill(served, tiny, options):
+    async with served(**options) as local:
+        bodies = [lmi("Hi", 60, streams) for streams in (True, False)]
+        answers = [local.start(body)[1] for body in bodies]
+        await until(lambda: local.service.supervisor.progress.steps > 10)
         local.engine.llm._executor.crash = True
-        for task in tasks:
-            with pytest.raises(EngineDeadError):
-                await task
-        assert (await local.ask(lmi("Hi"))).status == 200
+        for answer in answers:
+            assert (await answer).ids == models.reference(tiny.base, "Hi", 60)
+        assert local.metric("slotwise_engine_restarts_total") == 1
+
+
+@pytest.mark.usefixtures("small_parts")
+async def test_a_seeded_stream_in_parts_is_replayed_exactly(served):
+    body = lmi("Hi", 61, True, do_sample=True, temperature=5.0, seed=1, ignore_eos=True)
+    async with served(**CPP, max_seq_len=64) as local:
+        unbroken, progress = await local.ask(body), local.service.supervisor.progress
+        _, answer = local.start(body)
+        await until(lambda: progress.steps > 61 + 20)
+        local.engine.llm._executor.crash = True
+        assert (await answer).ids == unbroken.ids
         assert local.metric("slotwise_engine_restarts_total") == 1
 
 
@@ -283,15 +295,12 @@ async def test_a_reply_in_parts_is_the_same_reply(served, tiny, options):
     prompt = models.ids_of("Hi")
     count = 48 - len(prompt)
     async with served(max_seq_len=48, **options) as local:
-        asked = {"logprobs": 1, "options": {"ignore_eos": True}}
-        steps = await steps_of(local.engine, sequence(prompt, count, **asked))
-        whole = await steps_of(local.engine, sequence(prompt, count - 1, **asked))
-    tokens = [token for step in steps for token in step.token_ids]
-    assert len(tokens) == count
-    assert tokens[:-1] == [token for step in whole for token in step.token_ids]
-    assert [step.finish for step in steps if step.finish] == ["length"]
-    scores = [score for step in steps for score in step.logprobs]
-    assert scores[:-1] == pytest.approx([s for step in whole for s in step.logprobs], abs=2e-3)
+        parts = await local.ask(lmi(prompt, count, ignore_eos=True))
+        whole = await local.ask(lmi(prompt, count - 1, ignore_eos=True))
+    assert len(parts.ids) == count and parts.ids[:-1] == whole.ids
+    assert parts.final["details"]["finish_reason"] == "length"
+    scores = [token["log_prob"] for token in parts.tokens[:-1]]
+    assert scores == pytest.approx([token["log_prob"] for token in whole.tokens], abs=2e-3)
 
 
 @pytest.mark.usefixtures("small_parts")
@@ -303,11 +312,10 @@ async def test_a_cache_smaller_than_the_context_ends_a_reply_and_not_the_engine(
     prompt = models.ids_of("Hi")
     async with served(max_num_tokens=16) as local:
         local.engine.llm._executor.capacity = 40
-        endless_reply = sequence(prompt, 512 - len(prompt), options={"ignore_eos": True})
-        steps = await steps_of(local.engine, endless_reply)
-        await local.engine.check_health()
-    assert sum(len(step.token_ids) for step in steps) == 40 - len(prompt)
-    assert steps[-1].finish == "length"
+        answer = await local.ask(lmi(prompt, 512 - len(prompt), ignore_eos=True))
+        assert not local.metric("slotwise_engine_restarts_total")
+    assert len(answer.ids) == 40 - len(prompt)
+    assert answer.final["details"]["finish_reason"] == "length"
 
 
 async def test_the_context_is_no_longer_than_a_sized_cache(served):
@@ -326,9 +334,9 @@ async def test_a_prompt_longer_than_one_prefill_names_the_settings(served):
 @pytest.mark.parametrize("end", [models.EOS, models.SECOND_EOS])
 @pytest.mark.parametrize("options", [{}, CPP])
 async def test_min_tokens_counts_the_output_and_holds_back_every_end(served, options, end):
-    eager = sequence(LONG, options={"logit_bias": {end: 100.0}, "min_tokens": 3})
+    eager = lmi(LONG, logit_bias={str(end): 100}, min_tokens=3)
     async with served(**options) as local:
-        tokens = await tokens_of(local.engine, eager)
+        tokens = (await local.ask(eager)).ids
     assert len(tokens) == 4 and tokens.index(end) == 3
 
 

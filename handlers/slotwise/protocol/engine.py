@@ -214,6 +214,7 @@ class EngineInfo:
     chat_template: str | None = None  # if the model has one outside its tokenizer
     renders_every_chat: bool = False  # the model's format is code, not a Jinja template
     hides_state: bool = False  # it has logits processors, whose state a resumed sequence would lose
+    longest_resumed: int | None = None  # prompt plus output, if it takes less than its context
     defers_constraints: bool = False  # until the model has reasoned, or has opened a call
     # The most parts of each kind that a chat may have. `refusals` may say why a kind is missing.
     media: Mapping[str, int] = field(default_factory=dict)

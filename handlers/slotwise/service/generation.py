@@ -3,7 +3,8 @@
 An attempt is one stay in an engine. It ends early when the engine dies, when the scheduler pauses
 the sequence, or when the engine yields it. The next attempt is the first of these that applies:
 
-1. It resumes, if the engine held no state for it and no seed was in use (see `resuming.py`).
+1. It resumes, if the engine held no state for it, no seed was in use, and the engine takes a prompt
+   of its length (see `resuming.py`).
 2. It starts again, if none of its tokens has been sent.
 3. It is replayed, if it is greedy or seeded: it starts again, and must repeat what was sent.
 4. It resumes with a new seed, if the seed was its only state.
@@ -54,14 +55,14 @@ class Generation:
         self.scheduled_at = self.first_token_at = 0.0
         self.task: asyncio.Task[None] | None = None  # the current attempt's
         self.all_tokens = 0  # that engines have given it, also those that it has had twice
-        self._state = resuming.state_of(self.sequence, info)
-        self._guidance, self._vocabulary = admitted.guidance, vocabulary
+        self._info, self._guidance, self._vocabulary = info, admitted.guidance, vocabulary
         self._steering = Steering(self._guidance, vocabulary) if self._guidance else None
-        self._is_stateless = not (self._state or resuming.is_seeded(self.sequence))
         self._streams, self._emit = streams, emit
         self._emit_at_end: Emit | None = None
         self._held_events: list[Events] = []
-        if emit and not streams and (self._steering or not self._is_stateless):
+        full_length = self.sequence.prompt_length + self.sequence.max_tokens
+        may_start_again = self._steering or not resuming.is_exact(self.sequence, info, full_length)
+        if emit and not streams and may_start_again:
             # The renderer must not see tokens that starting again would take back.
             self._emit, self._emit_at_end = self._hold_events, emit
         self._attempts, self._arrived = 0, arrived
@@ -70,12 +71,14 @@ class Generation:
         self._error: Exception | None = None
 
     @property
-    def is_resumable(self) -> bool:
-        return self._is_stateless and not (self._steering and self._steering.constraint)
-
-    @property
     def length(self) -> int:
         return self.sequence.prompt_length + len(self.output.ids)
+
+    @property
+    def is_resumable(self) -> bool:
+        if self._steering and self._steering.constraint:
+            return False
+        return resuming.is_exact(self.sequence, self._info, self.length)
 
     async def attempt(self, engine: Engine, progress: Progress, tenant: Tenant) -> None:
         """Generate to the end. Cancelling this takes the sequence out of the engine."""
@@ -116,19 +119,20 @@ class Generation:
         sequence, ids = self.sequence, self.output.ids
         has_yielded, has_diverged = self._has_yielded, self._has_diverged
         self._has_yielded = self._has_diverged = False
+        if has_yielded:  # a replay goes on from where it has got to
+            return self._resumed(ids[: len(ids) - len(self._to_repeat)])
         self._to_repeat = []
         if not ids:
             return sequence
-        if self.is_resumable or has_yielded:
-            resumed = resuming.resumed(sequence, ids)
-            return self._steering.steered(resumed) if self._steering else resumed
+        if self.is_resumable:
+            return self._resumed(ids)
         if not self._streams:
             if self._guidance:
                 self._steering = Steering(self._guidance, self._vocabulary)
             self._transcript, self._held_events = self._new_transcript(), []
             self.output = self._transcript.output
             return sequence
-        state, steering = self._state, self._steering
+        state, steering = resuming.obstacle(sequence, self._info, self.length), self._steering
         if steering and steering.constraint:
             state = "a strict tool's arguments"
         is_steered = steering is not None and steering.has_acted
@@ -136,12 +140,16 @@ class Generation:
             self._to_repeat = ids[::-1]
             return sequence
         if not state:
-            return resuming.resumed(sequence, ids)
+            return self._resumed(ids)
         raise RequestError(
             f"the engine was restarted, and a stream with {state} cannot be resumed exactly; "
             "send the request again",
             503,
         )
+
+    def _resumed(self, output: list[int]) -> Sequence:
+        resumed = resuming.resumed(self.sequence, output)
+        return self._steering.steered(resumed) if self._steering else resumed
 
     def _take_step(self, attempt: int, progress: Progress, tenant: Tenant, step: Step) -> bool:
         """Return whether the attempt has ended."""

@@ -9,8 +9,8 @@ import hashlib
 from slotwise.protocol.engine import EngineInfo, Sequence
 
 
-def state_of(sequence: Sequence, info: EngineInfo) -> str | None:
-    """Name what the engine holds for a sequence that a longer prompt would not carry."""
+def obstacle(sequence: Sequence, info: EngineInfo, length: int) -> str | None:
+    """Name what a prompt of `length` tokens would not carry into the engine, apart from a seed."""
     sampling = sequence.sampling
     if sampling.presence_penalty or sampling.frequency_penalty:
         return "a presence or frequency penalty"
@@ -22,11 +22,15 @@ def state_of(sequence: Sequence, info: EngineInfo) -> str | None:
         return "bad_words"
     if sequence.embeds or sequence.media:
         return "a prompt that is not just tokens"
+    if info.longest_resumed is not None and length > info.longest_resumed:
+        return "more tokens than one prefill takes"
     return next(iter(sampling.engine_options), None)
 
 
-def is_seeded(sequence: Sequence) -> bool:
-    return sequence.sampling.seed is not None and sequence.sampling.temperature > 0
+def is_exact(sequence: Sequence, info: EngineInfo, length: int) -> bool:
+    """Say whether resuming at this length changes nothing that a caller could tell."""
+    is_seeded = sequence.sampling.seed is not None and sequence.sampling.temperature > 0
+    return not (is_seeded or obstacle(sequence, info, length))
 
 
 def is_repeatable(sequence: Sequence) -> bool:

@@ -92,6 +92,7 @@ class TrtllmEngine(Engine):
         self._lora_modules = getattr(values.get("lora_config"), "lora_target_modules", None)
         self._reuses_blocks = getattr(values.get("kv_cache_config"), "enable_block_reuse", True)
         backend = values.get("guided_decoding_backend")
+        longest_prefill = compat.longest_prefill(profile, llm)
         self.info = EngineInfo(
             name="trtllm",
             tokenizer=tokenizer,
@@ -106,10 +107,10 @@ class TrtllmEngine(Engine):
             max_logprobs=profile.max_logprobs,
             constraint_libraries=[backend] if backend else [],
             batch_size=_batch_size(values),
+            # A built engine has a limit of its own on prompts.
+            longest_resumed=longest_prefill if profile.backend == "pytorch" else 0,
         )
-        self._planner = reservations.Planner(
-            profile, self.info, compat.longest_prefill(profile, llm)
-        )
+        self._planner = reservations.Planner(profile, self.info, longest_prefill)
         compat.announce(profile, self._probe, values)
         self._watchdog = asyncio.get_running_loop().create_task(self._watch())
 
