@@ -82,6 +82,16 @@ def test_each_schema_on_a_server_and_on_an_endpoint(job, tiny, tmp_path, monkeyp
             job.output.unlink()
 
 
+def test_a_job_of_2000_rows_loses_none_to_a_crash_of_the_engine(job, tiny, tmp_path):
+    lines = [lmi(f"row {n}", 16) for n in range(2000)]
+    lines[56] = lmi("row 56", 16, custom_data={"die_at": 3, "once": True})
+    with new_server(tiny, tmp_path / "model", "native", "async", "scripted") as server:
+        done = job(lines, server.url)
+        assert done.code == 0 and server.log.count("the engine was restarted") == 1
+    texts = [one["response"]["body"]["generated_text"] for one in done.rows()]
+    assert texts == [f"row {n}" for n in range(2000)]
+
+
 def test_after_sigkill_only_the_missing_rows_are_sent(job):
     write_lines(job.file, map(row, range(60)))
     held, end = (3, 20, 21, 40), threading.Event()

@@ -54,3 +54,13 @@ async def test_a_sequence_whose_tokens_would_change_is_never_paused(tiny, tmp_pa
         long = await crowd(service, 4, **fields)
         await asyncio.gather(service.ask(lmi("Hi", 4), {"team": "b"}), *long)
         assert not service.metric(PAUSES, reason="pause")
+
+
+async def test_one_request_of_32_choices_does_not_keep_another_tenant_out(tiny, tmp_path):
+    body = {"prompt": "Hello", "n": 32, "max_tokens": LENGTH, "ignore_eos": True, "temperature": 1}
+    async with deploy(tmp_path, "torch", tiny.base, {}, **OPTIONS) as service:
+        service.start(body, {"team": "a"})
+        await until(lambda: longest(service) > 2)
+        quiet = await service.ask(lmi("Hi", 1), {"team": "b"})
+        assert longest(service) < LENGTH // 2
+    assert quiet.ids == models.reference(tiny.base, "Hi", 1)

@@ -38,10 +38,11 @@ def expected_tokens(tiny, engine):
 
 
 def footprint(server):
-    processes = [server.worker(), *filter(is_running, server.worker().children(recursive=True))]
+    family = [server.worker(), *server.worker().children(recursive=True)]
+    processes = list(filter(is_running, family))
     return {
         "MB": round(sum(process.memory_info().rss for process in processes) / 1e6),
-        "processes": len(processes),
+        "processes": len(family),  # with zombies
         "threads": sum(process.num_threads() for process in processes),
         "files": sum(process.num_fds() for process in processes),
     }
