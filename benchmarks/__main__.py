@@ -35,6 +35,7 @@ BENCHMARKS = {
     "embeddings": (embeddings.run, 7),
     "fairness": (fairness.run, 21),
     "isolation": (isolation.run, 21),
+    "pausing": (fairness.pausing, 5),
 }
 
 parser = argparse.ArgumentParser(prog="make bench")

@@ -13,6 +13,8 @@ from tests.support import models
 from tests.support.servers import Server, all_ready, vllm_serve, write_model_dir
 
 BATCH, FLOOD, TOKENS = 16, 6, 96
+LONG_TOKENS = 448
+ENGINES = {"torch": "torch", "vllm": "vLLM"}
 WEIGHTS = {"gold": 3, "plain": 1}
 SHARE_SECONDS = 12
 PATH = "/v1/completions"
@@ -28,9 +30,9 @@ def _ask(server: Server, tenant: str, body: Json) -> int:
     return int(response.json()["usage"]["total_tokens"])
 
 
-def _flood(server: Server) -> float:
+def _flood(server: Server, batches: int = FLOOD, tokens: int = TOKENS) -> float:
     """Send several batches of requests at once, and return the seconds that they took."""
-    bodies = [_body(seed) for seed in range(FLOOD * BATCH)]
+    bodies = [_body(seed, tokens) for seed in range(batches * BATCH)]
     return drive(server.port, bodies, 999, PATH).seconds
 
 
@@ -38,17 +40,23 @@ def _throughput(server: Server) -> Figures:
     return {"tokens_per_second": FLOOD * BATCH * TOKENS / _flood(server)}
 
 
-def _quiet_wait(server: Server) -> float:
-    """Return the time to a quiet tenant's one token behind a flood, in units of a batch's time."""
-    batch_seconds = _flood(server) / FLOOD
+def _quiet_wait(server: Server, batches: int = FLOOD, tokens: int = TOKENS) -> Figures:
+    """Time a quiet tenant's one token behind a flood, in units of one of its sequences' time."""
+    batch_seconds, waits = _flood(server, batches, tokens) / batches, []
     with ThreadPoolExecutor(1) as pool:
-        flood = pool.submit(_flood, server)
-        time.sleep(batch_seconds / 4)
-        began = time.perf_counter()
-        _ask(server, "quiet", _body(0, 1))
-        waited = time.perf_counter() - began
-        flood.result()
-    return waited / batch_seconds
+        for _ in range(3):
+            flood = pool.submit(_flood, server, batches, tokens)
+            time.sleep(batch_seconds / 4)
+            began = time.perf_counter()
+            _ask(server, "quiet", _body(0, 1))
+            waits.append((time.perf_counter() - began) / batch_seconds)
+            flood.result()
+    return spread(waits)
+
+
+def _wait_behind_long(server: Server) -> Figures:
+    """Long sequences hold every place, and as many again wait in the engine's queue."""
+    return _quiet_wait(server, 2, LONG_TOKENS)
 
 
 def _share(server: Server) -> float:
@@ -69,11 +77,11 @@ def _share(server: Server) -> float:
     return tokens["gold"] / tokens["plain"]
 
 
-def _slotwise(folder: Path, model: Path, engine: str, fair: bool) -> Server:
+def _slotwise(folder: Path, model: Path, engine: str, **switches: bool) -> Server:
     options = dict(OPTIONS) if engine == "vllm" else {}
     weights = ",".join(f"{name}={weight}" for name, weight in WEIGHTS.items())
-    options.update(tenant_header="X-Tenant", tenant_weights=weights, fair_scheduling=fair)
-    folder = folder / f"{engine}-{fair}"
+    options.update(tenant_header="X-Tenant", tenant_weights=weights, **switches)
+    folder = folder / f"{engine}-{all(switches.values())}"
     write_model_dir(
         folder, "async", model_id=model, llm_engine=engine, max_num_seqs=BATCH, **options
     )
@@ -82,10 +90,10 @@ def _slotwise(folder: Path, model: Path, engine: str, fair: bool) -> Server:
 
 def run(folder: Path, rounds: int) -> None:
     model, servers, baselines = models.build(folder / "tiny"), {}, {}
-    for engine, label in (("torch", "torch"), ("vllm", "vLLM")):
+    for engine, label in ENGINES.items():
         fair, unfair = f"Slotwise on {label}", f"Slotwise on {label}, no scheduler"
-        servers[unfair] = _slotwise(folder, model, engine, fair=False)
-        servers[fair] = _slotwise(folder, model, engine, fair=True)
+        servers[unfair] = _slotwise(folder, model, engine, fair_scheduling=False)
+        servers[fair] = _slotwise(folder, model, engine)
         baselines.update({unfair: unfair, fair: unfair})
     flags = ("--max-num-seqs", str(BATCH), "--disable-uvicorn-access-log")
     servers["vllm serve"], baselines["vllm serve"] = vllm_serve(model, folder, *flags), unfair
@@ -94,9 +102,28 @@ def run(folder: Path, rounds: int) -> None:
         alternate(contenders, 1)  # to warm up
         rows = summarise(alternate(contenders, rounds), "tokens_per_second", baselines)
         for name, server in servers.items():
-            rows[name]["quiet_wait_in_batches"] = spread([_quiet_wait(server) for _ in range(3)])
+            rows[name]["quiet_wait_in_batches"] = _quiet_wait(server)
+            rows[name]["quiet_wait_behind_long"] = _wait_behind_long(server)
             rows[name]["share"] = _share(server)
-            print(name, rows[name]["quiet_wait_in_batches"], rows[name]["share"], flush=True)
+            print(name, rows[name], flush=True)
     publish(
         "fairness", "One tenant's tokens a second, over the same with no scheduler", rows, rounds
     )
+
+
+def pausing(folder: Path, rounds: int) -> None:
+    """Measure the wait behind long sequences alone, with pausing on and off."""
+    model, servers, baselines = models.build(folder / "tiny"), {}, {}
+    for engine, label in ENGINES.items():
+        on, off = f"Slotwise on {label}", f"Slotwise on {label}, no pausing"
+        servers[off] = _slotwise(folder, model, engine, pause_sequences=False)
+        servers[on] = _slotwise(folder, model, engine)
+        baselines.update({off: off, on: off})
+    with all_ready(servers.values()):
+        waits = {name: _wait_behind_long(server) for name, server in servers.items()}
+        contenders = {name: functools.partial(_throughput, s) for name, s in servers.items()}
+        rows = summarise(alternate(contenders, rounds), "tokens_per_second", baselines)
+    for name, wait in waits.items():
+        rows[name]["quiet_wait_behind_long"] = wait
+        print(name, "waits", wait)
+    publish("pausing", "One tenant's tokens a second, over the same with no pausing", rows, rounds)
