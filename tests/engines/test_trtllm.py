@@ -109,7 +109,7 @@ async def test_what_it_would_ignore_is_refused_with_the_setting(served, tiny):
         ({"guided_regex": "a"}, "option.guided_decoding_backend"),
         ({"end_id": 3}, "not the caller's to set"),
     ]
-    async with served() as local:
+    async with served(fair_scheduling="false") as local:  # or the scheduler applies priorities
         for parameters, words in refusals:
             answer = await local.ask(lmi("Hi", **parameters))
             assert (
