@@ -85,6 +85,12 @@ class GenerateJob:
         return len(self.prompts) * self.sequences_per_prompt
 
     @property
+    def operation(self) -> str:
+        """Its name in OpenTelemetry's conventions."""
+        is_chat = any(isinstance(prompt, Conversation) for prompt in self.prompts[:1])
+        return "chat" if is_chat else "text_completion"
+
+    @property
     def media(self) -> list[MediaPart]:
         chats = (prompt for prompt in self.prompts if isinstance(prompt, Conversation))
         return [part for chat in chats for part in chat.media]
@@ -93,6 +99,10 @@ class GenerateJob:
 @dataclass(slots=True)
 class TokenizeJob(GenerateJob):
     """Asks only for the tokens of its one prompt. Nothing goes to the engine."""
+
+    @property
+    def operation(self) -> str:
+        return "tokenize"
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,6 +134,10 @@ class PoolJob:
     @property
     def sequences(self) -> int:
         return len(self.prompts)
+
+    @property
+    def operation(self) -> str:
+        return "embeddings"
 
 
 Job = GenerateJob | PoolJob

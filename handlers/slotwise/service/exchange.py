@@ -36,6 +36,7 @@ class Exchange:
         self.caller: Caller | None = None
         self.body_id: str | None = None
         self.tenant: str | None = None
+        self.operation: str | None = None
         self.spellings: dict[str, str] = {}
         self.renderer: Renderer | None = None
         self.runs: abc.Sequence[Generation | Pooling] = ()

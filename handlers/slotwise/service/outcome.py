@@ -8,6 +8,7 @@ from slotwise.common.errors import CLOSED, RequestError
 from slotwise.common.logs import label
 from slotwise.service.exchange import Exchange
 from slotwise.settings.tenants import BASE_TENANT, UNKNOWN_TENANT
+from slotwise.wire.headers import trace_context
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,8 @@ class Outcome:
     error: str | None
     prompt: str | None
     adapter_is_gone: bool
+    operation: str | None  # None if the request was not read as a job
+    trace_context: dict[str, str] | None
 
 
 def tenant_label(name: str) -> str:
@@ -67,4 +70,6 @@ def outcome_of(exchange: Exchange, error: RequestError | None, with_prompt: bool
         error=error.logged if error else None,
         prompt=outputs[0].prompt_text if with_prompt and outputs else None,
         adapter_is_gone=exchange.lease.has_gone,
+        operation=exchange.operation,
+        trace_context=trace_context(exchange.raw.headers),
     )

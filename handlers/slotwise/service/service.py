@@ -27,6 +27,7 @@ from slotwise.scheduling.lobby import Lobby, Seat
 from slotwise.scheduling.pending import Pending
 from slotwise.scheduling.pool import INLINE_BYTES, FairPool
 from slotwise.scheduling.scheduler import Scheduler
+from slotwise.service import telemetry
 from slotwise.service.billing import Billing
 from slotwise.service.buffer import ReplyBuffer
 from slotwise.service.exchange import Exchange
@@ -85,6 +86,10 @@ class Service:
         self._billing = Billing(self._code.on_finish) if self._code.on_finish else None
         if self._billing:
             self.recorder.listeners.append(self._billing)
+        self._reporters = telemetry.start(
+            settings, lambda: self.waiting, lambda: self.supervisor.running
+        )
+        self.recorder.listeners += self._reporters
 
     def submit(
         self, raw: RawRequest, buffer: ReplyBuffer, caller: Caller | None = None
@@ -117,6 +122,8 @@ class Service:
             await asyncio.wait(tasks, timeout=2)
         if self._billing:
             await asyncio.to_thread(self._billing.close)
+        for reporter in self._reporters:
+            await reporter.close()
         self._intake.close()
         self._pool.close()
         self.admission.close()
@@ -178,6 +185,7 @@ class Service:
         CURRENT.set(request.context)
         exchange.context, exchange.tenant = request.context, tenant
         exchange.spellings, exchange.renderer = job.spellings, request.renderer
+        exchange.operation = job.operation
         self._set_deadline(exchange, job.timeout)
         if not isinstance(job, TokenizeJob):  # what would be refused need not be tokenised first
             self.pending.check(tenant, min(job.sequences, limits.SEQUENCES), request.size)

@@ -248,6 +248,9 @@ class Options(BaseModel):
     )
     log_format: Annotated[Literal["text", "json"], _Lower] = _about("text", "The log's format.")
     log_prompts: bool = _about(False, "Add the prompt to each request's log line.")
+    cloudwatch_service: Annotated[str, Field(pattern=r"^[A-Za-z0-9_./-]{1,255}$")] | None = _about(
+        None, "Write [CloudWatch's metrics](monitoring.md) to the log, under this name."
+    )
 
 
 class TorchOptions(BaseModel):
