@@ -8,6 +8,7 @@ LMI_VLLM := .components/vllm/0.33.0
 ON_GPU_RUNNER := PYTHONPATH=$(abspath tests/gpu_runner):$(abspath $(LMI_VLLM))
 RUST_FRONT_END := .components/vllm-rs
 TRANSFORMERS := .components/transformers
+AWS_TOOLS := .components/aws-tools
 TEST_PACKAGES := pytest pytest-asyncio pytest-timeout hypothesis peft psutil
 
 export VENV
@@ -19,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install serve serve-djl lint docs bench fuzz fuzz-adapters soak test test-main test-long \
 	test-gpu-runner test-newest-transformers test-quick test-matrix test-families test-parallel test-gpu \
-	test-trtllm test-trtllm-gpu test-million-rows fuzz-sentence-models
+	test-trtllm test-trtllm-gpu test-million-rows fuzz-sentence-models test-recipes
 
 install: $(VENV)/serve.ok
 
@@ -58,6 +59,9 @@ test-parallel: $(VENV)/vllm.ok
 
 test-million-rows: $(VENV)/dev.ok
 	$(BIN)/pytest -s tests/trials/million_rows.py $(ARGS)
+
+test-recipes: $(AWS_TOOLS)/installed
+	$(AWS_TOOLS)/bin/python tools/check_recipes.py
 
 soak: $(VENV)/vllm.ok $(DJL)
 	$(BIN)/pytest tests/trials/thousand_adapters.py tests/trials/soak.py tests/trials/kills.py $(ARGS)
@@ -120,6 +124,9 @@ $(RUST_FRONT_END): $(VENV)/vllm.ok
 
 $(TRANSFORMERS)/installed: $(VENV)/dev.ok
 	tools/install.sh transformers $(TRANSFORMERS) && touch $@
+
+$(AWS_TOOLS)/installed:
+	python3 -m venv $(AWS_TOOLS) && $(AWS_TOOLS)/bin/pip install cfn-lint sagemaker-core && touch $@
 
 $(DJL): tests/djl_host/pom.xml
 	tools/install.sh djl

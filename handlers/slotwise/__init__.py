@@ -24,7 +24,7 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
-# `slotwise package` puts here what an LMI image lacks. Last on the path, it shadows nothing.
+# `slotwise package` puts here what an image lacks. Last on the path, it shadows nothing.
 _vendored = os.path.join(os.path.dirname(__file__), "_vendor")
 if os.path.isdir(_vendored):
     sys.path.append(_vendored)

@@ -120,7 +120,7 @@ def test_model_py_is_not_run(run, directory, tmp_path):
             {},
             "error: serving.properties:2: option.entryPoint=code",
         ),
-        ("", {"requirements.txt": "torch"}, "warning: requirements.txt: DJL installs it over"),
+        ("", {"requirements.txt": "torch"}, "warning: requirements.txt: the container installs"),
         ("VLLM_LOGGING_LEVEL=DEBUG", {}, "--env VLLM_LOGGING_LEVEL=VALUE"),
         ("option.model_id=s3://b/model.tar.gz", {}, "name the prefix"),
         (

@@ -8,16 +8,20 @@ from typing import Annotated, Any
 
 import typer
 
+from slotwise.cli.options import Image, check_image_option
 from slotwise.preflight.inspection import inspect
 from slotwise.settings import keys
 from slotwise.settings.findings import masked
 from slotwise.settings.model import Options
 from slotwise.settings.resolve import Resolution
 
-ASSUMPTION = (
-    "This assumes the LMI image and a text-generation model. "
-    "It also assumes the variables that deploy sets."
-)
+
+def _assumption(resolution: Resolution) -> str:
+    image = "vLLM" if resolution.settings.in_vllm_server else "LMI"
+    return (
+        f"This assumes the {image} image and a text-generation model. "
+        "It also assumes the variables that deploy sets."
+    )
 
 
 def _effective(resolution: Resolution) -> dict[str, dict[str, Any]]:
@@ -29,6 +33,8 @@ def _effective(resolution: Resolution) -> dict[str, dict[str, Any]]:
         tensor_parallel_degree=settings.tensor_parallel_degree or "max",
         **settings.engine_args,
     )
+    if settings.in_vllm_server and not settings.max_num_seqs:
+        values["max_num_seqs"] = None  # vLLM chooses by the device
     rows = {}
     for name, value in values.items():
         if not isinstance(value, bool | int | float | None):
@@ -55,7 +61,7 @@ def _print(resolution: Resolution, rows: dict[str, dict[str, Any]]) -> None:
     if resolution.findings:
         typer.echo()
     typer.echo(f"mode    {settings.mode} ({resolution.decision.reason})")
-    typer.echo(f"engine  {settings.engine}\n{ASSUMPTION}\n")
+    typer.echo(f"engine  {settings.engine}\n{_assumption(resolution)}\n")
     for name, row in sorted(rows.items(), key=lambda item: item[1]["source"] == "default"):
         value = row["value"]
         shown = (
@@ -79,19 +85,21 @@ def check(
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="NAME=value lines, as for Docker."),
     ] = None,
+    image: Image = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
 ) -> None:
-    """Show what DJL and Slotwise will make of the settings, and what is wrong with them."""
+    """Show what the image and Slotwise will make of the settings, and what is wrong with them."""
     if path is None and env_file is None:
         raise typer.BadParameter("give a PATH, --env-file, or both")
-    resolution = inspect(path, env_file, os.environ)
+    check_image_option(image)
+    resolution = inspect(path, env_file, os.environ, image=image)
     findings, rows = resolution.findings, _effective(resolution)
     failed = bool(findings if strict else findings.errors)
     if as_json:
         result = {
             "ok": not failed,
-            "assumption": ASSUMPTION,
+            "assumption": _assumption(resolution),
             "mode": resolution.settings.mode,
             "mode_reason": resolution.decision.reason,
             "engine": resolution.settings.engine,

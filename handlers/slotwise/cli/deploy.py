@@ -121,7 +121,7 @@ def deploy(
         ),
     ] = None,
     s3: Uploads = None,
-    image: Annotated[str | None, typer.Option(help="The LMI image's URI.")] = None,
+    image: Annotated[str | None, typer.Option(help="The URI of an LMI or vLLM image.")] = None,
     role: Annotated[str | None, typer.Option(help="The execution role's ARN.")] = None,
     instance_type: Annotated[str | None, typer.Option(help="Such as ml.g6.2xlarge.")] = None,
     instance_count: Annotated[int | None, typer.Option(min=1)] = None,
@@ -174,7 +174,7 @@ def deploy(
             container, variant.get("InstanceType"), local, bool(source), gpus
         )
         checked = deploy_checks.check(session.client("s3"), deployment)
-        if not checked.has_deadline and "OPTION_REQUEST_TIMEOUT" not in spec.variables:
+        if checked.needs_deadline and "OPTION_REQUEST_TIMEOUT" not in spec.variables:
             # DJL never reports that a caller has left, so its request would keep its slot.
             seconds = LONGEST_ASYNC_CALL if endpoint.is_async(spec, current) else LONGEST_STREAM
             container["Environment"]["OPTION_REQUEST_TIMEOUT"] = str(seconds)

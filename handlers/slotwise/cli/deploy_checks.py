@@ -12,7 +12,7 @@ from slotwise.common.types import Json
 from slotwise.preflight import paths, pinning, target
 from slotwise.preflight.inspection import inspect
 from slotwise.sagemaker import archive, endpoint, model_data
-from slotwise.settings import mode, sources
+from slotwise.settings import images, mode, sources
 from slotwise.settings.findings import Findings
 from slotwise.settings.resolve import Resolution
 from slotwise.settings.traps import ENTRY_POINT
@@ -28,7 +28,7 @@ class Deployment(NamedTuple):
 
 class Checked(NamedTuple):
     start_up: int = 0  # seconds that the container may need, if more than usual
-    has_deadline: bool = True  # or it cannot be known whether it has
+    needs_deadline: bool = False  # it runs under DJL, and is known to have none
     recipe: archive.Recipe = archive.Recipe()  # for packaging a local directory
 
 
@@ -54,9 +54,15 @@ def _look_at(s3: Any, deployment: Deployment, scratch: Path) -> Path | None:
 def _check_handler(resolution: Resolution, folder: Path | None, image: str) -> None:
     """For model data that deploy does not package itself."""
     findings, point = resolution.findings, resolution.entries.get("option.entryPoint")
+    if resolution.settings.in_vllm_server:
+        # vLLM says nothing of a plugin that it does not find, and serves without it.
+        if images.is_stock(image) and not (folder and any(folder.glob(archive.DIST_INFO))):
+            advice = "build the model data with slotwise package --image vllm"
+            findings.error(None, f"vLLM would not find Slotwise; {advice}")
+        return
     if point and point.value != ENTRY_POINT and not point.value.endswith(".py"):
         findings.error(point, f"DJL would run {point.value}; build it with slotwise package")
-    if target.is_stock(image) and not (folder and (folder / "slotwise").is_dir()):
+    if images.is_stock(image) and not (folder and (folder / "slotwise").is_dir()):
         findings.error(
             None, "neither the image nor the model data has Slotwise; see slotwise package"
         )
@@ -89,32 +95,37 @@ def check(s3: Any, deployment: Deployment) -> Checked:
     container, local = deployment.container, deployment.local
     variables, image = container["Environment"], container["Image"]
     has_data, is_packed_here = bool(endpoint.data_of(container)), bool(local and local.is_dir())
-    if variables.get("OPTION_ENTRYPOINT") != ENTRY_POINT and not deployment.is_new_data:
+    under_djl = not images.runs_vllm(image, variables)
+    if not (under_djl or images.names_plugin(variables)):
+        typer.echo(f"note: {images.PLUGINS} does not name Slotwise, so no setting was checked")
+        return Checked()
+    is_other_handler = under_djl and variables.get("OPTION_ENTRYPOINT") != ENTRY_POINT
+    if is_other_handler and not deployment.is_new_data:
         typer.echo(f"note: OPTION_ENTRYPOINT is not {ENTRY_POINT}, so no setting was checked")
         return Checked()
-    if has_data and variables.get("HF_MODEL_ID", "/opt/ml/model") != "/opt/ml/model":
+    if under_djl and has_data and variables.get("HF_MODEL_ID", "/opt/ml/model") != "/opt/ml/model":
         raise LoadError("HF_MODEL_ID beside model data loads two models; pass --env HF_MODEL_ID=")
     with tempfile.TemporaryDirectory() as scratch:
         folder = _look_at(s3, deployment, Path(scratch))
-        resolution = inspect(folder, None, variables, packaged=is_packed_here)
+        resolution = inspect(folder, None, variables, packaged=is_packed_here, image=image)
         is_known = folder is not None or not has_data
         if not (has_data or resolution.settings.model_id):
             raise LoadError("a new endpoint needs a SOURCE, or a variable that names its model")
         if is_known and not is_packed_here:
             _check_handler(resolution, folder, image)
-        if folder:
+        if folder and under_djl:
             _check_pins(resolution, folder, variables)
         target.check_image(resolution, image)
-        if target.is_stock(image):
+        if images.is_stock(image):
             paths.refuse_outside(resolution)
         if deployment.instance_type and is_known:
             gpus = deployment.component_gpus
             target.check_instance(resolution, deployment.instance_type, image, gpus)
         is_component = deployment.component_gpus is not None
         if is_component and is_known and not mode.is_true(resolution.entries, "option.enable_lora"):
-            message = "DJL refuses adapter components unless option.enable_lora=true is written"
+            message = "adapter components are refused unless option.enable_lora=true is written"
             resolution.findings.warn(None, message)
         start_up = _start_up(resolution, variables)
         require_sound(resolution)
-        has_deadline = "request_timeout" in resolution.given or not is_known
-        return Checked(start_up, has_deadline, recipe_for(resolution))
+        needs_deadline = under_djl and is_known and "request_timeout" not in resolution.given
+        return Checked(start_up, needs_deadline, recipe_for(resolution))

@@ -13,9 +13,17 @@ Env = Annotated[list[str] | None, typer.Option(help="NAME=value; NAME= removes o
 EnvFile = Annotated[
     Path | None, typer.Option(exists=True, dir_okay=False, help="NAME=value lines.")
 ]
+Image = Annotated[
+    str | None, typer.Option(help="lmi, vllm or the image's URI. Unset, the variables decide.")
+]
 ApiKey = Annotated[str | None, typer.Option(envvar="SLOTWISE_API_KEY")]
 Target = Annotated[str, typer.Argument(help="A URL, or the name of a SageMaker endpoint.")]
 Uploads = Annotated[str | None, typer.Option("--s3", help="s3://bucket/prefix to upload under.")]
+
+
+def check_image_option(image: str | None) -> None:
+    if image and image not in ("lmi", "vllm") and not {"/", ":"} & set(image):
+        raise LoadError("--image takes lmi, vllm or an image's URI")
 
 
 def read_variables(file: Path | None, pairs: list[str] | None) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Predicts what the LMI image would make of a model directory, without loading the model."""
+"""Predicts what an image would make of a model directory, without loading the model."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,16 +12,18 @@ from slotwise.adapters.vetting import (
     vet,
 )
 from slotwise.common.errors import LoadError
-from slotwise.preflight import paths
+from slotwise.preflight import paths, vllm_container
 from slotwise.preflight.deployment import check_deployment
 from slotwise.preflight.model_py import check_model_py
 from slotwise.preflight.parsers import check_parsers
 from slotwise.preflight.weights import check_weights, missing_weights
-from slotwise.settings import mode, refusals, sources, traps
+from slotwise.settings import images, mode, refusals, sources, traps
 from slotwise.settings.findings import Entry, Findings
 from slotwise.settings.load import locate
 from slotwise.settings.model import EngineName, find_adapters
 from slotwise.settings.resolve import Resolution, resolve
+
+_NO_DATA = Path("/opt/ml/model/(none)")
 
 
 def _check_adapters(resolution: Resolution) -> None:
@@ -59,7 +61,7 @@ def _check_directory(resolution: Resolution, model_may_follow: bool) -> None:
     if (settings.model_dir / "requirements.txt").is_file():
         findings.warn(
             "requirements.txt",
-            "DJL installs it over the image's own packages, torch and vLLM included; "
+            "the container installs it over its own packages, torch and vLLM included; "
             "remove it unless model.py needs it",
         )
     try:
@@ -73,22 +75,11 @@ def _check_directory(resolution: Resolution, model_may_follow: bool) -> None:
             findings.error(None, f"option.model_id is an adapter that is unusable: {error}")
 
 
-def inspect(
-    path: Path | None,
-    env_file: Path | None,
-    variables: Mapping[str, str],
-    packaged: bool = False,
-    model_may_follow: bool = False,
-) -> Resolution:
-    """Predict what the LMI image would make of a model directory, a file or variables alone.
-
-    `packaged` judges it as `slotwise package` will leave it, with the entry point set.
-    `model_may_follow` means that the weights, or a variable that names them, can be added later.
-    """
-    findings = Findings()
-    if env_file:
-        variables = {**variables, **sources.read_env_file(env_file, findings)}
-    model_dir, file = locate(path) if path else (Path("/opt/ml/model/(none)"), None)
+def _under_djl(
+    path: Path | None, variables: Mapping[str, str], findings: Findings, packaged: bool
+) -> tuple[Resolution, bool]:
+    """Also say whether the settings could be read at all."""
+    model_dir, file = locate(path) if path else (_NO_DATA, None)
     entries = sources.gather(file, variables, findings)
     paths.check_paths(entries, model_dir if path and path.is_dir() else None, findings)
     if path and path.is_dir():
@@ -105,6 +96,31 @@ def inspect(
     if not unreadable:
         traps.check_reading(entries, findings)
         check_deployment(resolution, variables, packaged)
+    return resolution, not unreadable
+
+
+def inspect(
+    path: Path | None,
+    env_file: Path | None,
+    variables: Mapping[str, str],
+    packaged: bool = False,
+    model_may_follow: bool = False,
+    image: str | None = None,
+) -> Resolution:
+    """Predict what the image would make of a model directory, a file or variables alone.
+
+    `packaged` judges it as `slotwise package` will leave it, with the entry point set.
+    `model_may_follow` means that the weights, or a variable that names them, can be added later.
+    """
+    findings = Findings()
+    if env_file:
+        variables = {**variables, **sources.read_env_file(env_file, findings)}
+    if images.runs_vllm(image, variables):
+        model_dir, file = locate(path) if path else (_NO_DATA, None)
+        resolution, is_read = vllm_container.predict(model_dir, file, variables, findings), True
+    else:
+        resolution, is_read = _under_djl(path, variables, findings, packaged)
+    if is_read:
         check_parsers(resolution)
         check_weights(resolution, variables.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1")
         _check_adapters(resolution)

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slotwise.preflight import weights
-from slotwise.settings import parallel
+from slotwise.settings import images, parallel
 from slotwise.settings.resolve import Resolution
 
 OLDEST_LMI, NEWEST_LMI = 27, 31
+OLDEST_VLLM = 32  # the minor number, for vLLM's own server
 _GIB = 1 << 30
 _USUAL_SIZES = {"xlarge": 1, "2xlarge": 1, "4xlarge": 1, "8xlarge": 1, "16xlarge": 1}
 _USUAL_SIZES.update({"12xlarge": 4, "24xlarge": 4, "48xlarge": 8})
@@ -50,14 +51,21 @@ def lmi_release(image: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def is_stock(image: str) -> bool:
-    """Say whether it is one of AWS's own images, which do not have Slotwise in them."""
-    return bool(re.search(r"(^|/)(djl-inference|deepjavalibrary/djl-serving):", image))
+def _check_vllm_image(resolution: Resolution, image: str) -> None:
+    findings, match = resolution.findings, re.search(r":0\.(\d+)\.[^/]*$", image)
+    if not (match and images.is_stock_vllm(image)):
+        findings.warn("--image", f"its vLLM must be 0.{OLDEST_VLLM} or later; that was not checked")
+    elif int(match[1]) < OLDEST_VLLM:
+        findings.error("--image", f"vLLM 0.{match[1]} is too old; use 0.{OLDEST_VLLM} or later")
+    if images.is_stock_vllm(image) and re.search(r":.*-ec2", image):
+        findings.error("--image", "this build is for EC2; use the tag that has sagemaker in it")
 
 
 def check_image(resolution: Resolution, image: str) -> None:
+    if resolution.settings.in_vllm_server:
+        return _check_vllm_image(resolution, image)
     findings, release = resolution.findings, lmi_release(image)
-    if is_stock(image) and re.search(r":.*(neuron|deepspeed|tensorrtllm0\.)", image):
+    if images.is_stock(image) and re.search(r":.*(neuron|deepspeed|tensorrtllm0\.)", image):
         findings.error("--image", f"Slotwise cannot run in it; use LMI {OLDEST_LMI} or later")
     elif release and release < OLDEST_LMI:
         findings.error("--image", f"LMI {release} is too old; use {OLDEST_LMI} or later")

@@ -1,4 +1,4 @@
-"""Builds a model directory that brings Slotwise with it, for a stock LMI image with no network."""
+"""Builds a model directory that brings Slotwise with it, for a stock image with no network."""
 
 import contextlib
 import os
@@ -18,7 +18,17 @@ from slotwise.settings.model import WEIGHT_SUFFIXES
 from slotwise.settings.sources import FILE_NAME
 
 # The handler's other imports (pydantic, numpy, prometheus_client, transformers) come with vLLM.
-_NOT_IN_THE_IMAGE = ("orjson>=3.9", "pybase64>=1.3")
+_NOT_IN_THE_IMAGE = ("javaproperties>=0.8", "orjson>=3.9", "pybase64>=1.3")
+DIST_INFO = "slotwise-*.dist-info"
+# vLLM finds a plugin by these, in any folder of the import path. pyproject.toml has the same.
+_ENTRY_POINTS = """\
+[vllm.endpoint_plugins]
+slotwise = slotwise.vllm_plugin:Plugin
+
+[vllm.general_plugins]
+slotwise = slotwise.vllm_plugin:prepare
+"""
+SUFFIXES = (".tar.gz", ".tgz")
 DEFAULT_PYTHONS = ("3.12", "3.13")
 _CONFIGS = ("config.json", "adapter_config.json")
 # What transformers' Trainer, accelerate and DeepSpeed save beside the weights that they trained.
@@ -53,9 +63,17 @@ def _download(target: Path, pythons: Sequence[str], machine: str) -> None:
             if done.returncode:
                 reason = (done.stderr.strip().splitlines() or ["it gave no reason"])[-1]
                 raise LoadError(
-                    f"pip could not fetch orjson and pybase64 for Python {python}: {reason}"
+                    f"pip could not fetch the dependencies for Python {python}: {reason}"
                 )
             shutil.copytree(folder, target, dirs_exist_ok=True)
+
+
+def _write_dist_info(parent: Path) -> None:
+    folder = parent / DIST_INFO.replace("*", slotwise.__version__)
+    folder.mkdir()
+    metadata = f"Metadata-Version: 2.1\nName: slotwise\nVersion: {slotwise.__version__}\n"
+    (folder / "METADATA").write_text(metadata)
+    (folder / "entry_points.txt").write_text(_ENTRY_POINTS)
 
 
 def _files(folder: Path) -> Iterator[Path]:
@@ -87,7 +105,8 @@ def _model_files(
     for file in _files(model_dir):
         name = file.relative_to(model_dir)
         is_base_weights = file.suffix in WEIGHT_SUFFIXES and len(name.parts) == 1
-        if name.parts[0] == "slotwise" or file.is_relative_to(output):
+        is_earlier_copy = name.parts[0] == "slotwise" or Path(name.parts[0]).match(DIST_INFO)
+        if is_earlier_copy or file.is_relative_to(output):
             continue
         if state := _training_state(model_dir, name, recipe):
             left_out.add(state)
@@ -134,7 +153,7 @@ def build(
     `output` changes only once the package is complete. Return the training state that is left out.
     """
     model_dir, output = model_dir.resolve(), output.resolve()
-    as_archive = output.name.endswith((".tar.gz", ".tgz"))
+    as_archive = output.name.endswith(SUFFIXES)
     if not as_archive and output.exists() and (output.is_file() or any(output.iterdir())):
         raise LoadError(f"{output} is not an empty folder; remove it, or choose another --output")
     beside = output.parent if as_archive else output  # on the same file system, for the renaming
@@ -144,6 +163,7 @@ def build(
         with tempfile.TemporaryDirectory(prefix=".slotwise-", dir=beside) as temporary:
             added, written = Path(temporary, "added"), Path(temporary, "written")
             _download(added / "slotwise" / "_vendor", pythons, machine)
+            _write_dist_info(added)
             (added / FILE_NAME).write_bytes(recipe.properties)
             package = Path(slotwise.__file__).parent
             contents.update({file.relative_to(package.parent): file for file in _files(package)})

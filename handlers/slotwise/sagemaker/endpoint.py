@@ -9,15 +9,10 @@ from typing import Any
 from slotwise.common.errors import LoadError
 from slotwise.common.logs import log
 from slotwise.common.types import Json
-from slotwise.sagemaker import calls
+from slotwise.sagemaker import calls, environment
 from slotwise.sagemaker.calls import Call
-from slotwise.sagemaker.environment import (
-    JAVA_ARGUMENTS,
-    LONGEST_ASYNC_CALL,
-    POOL_PROPERTY,
-    READ_TIMEOUT,
-    VARIABLES,
-)
+from slotwise.settings import images
+from slotwise.settings.traps import ENTRY_POINT
 
 START_UP = "ContainerStartupHealthCheckTimeoutInSeconds"
 DOWNLOAD = "ModelDataDownloadTimeoutInSeconds"
@@ -151,6 +146,14 @@ def _given(**values: Any) -> Json:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def data_fields(url: str) -> Json:
+    """Return the fields of a container that name an archive, or a prefix that ends with /."""
+    if not url.endswith("/"):
+        return {"ModelDataUrl": url}
+    source = {"S3Uri": url, "S3DataType": "S3Prefix", "CompressionType": "None"}
+    return {"ModelDataSource": {"S3DataSource": source}}
+
+
 def data_of(container: Json) -> str | None:
     source = container.get("ModelDataSource", {}).get("S3DataSource", {})
     return container.get("ModelDataUrl") or source.get("S3Uri") or None
@@ -160,17 +163,19 @@ def is_async(spec: EndpointSpec, current: Current) -> bool:
     return "AsyncInferenceConfig" in merged(current.config, spec.more("EndpointConfig"))
 
 
-def _environment(spec: EndpointSpec, current: Current) -> dict[str, str]:
+def _environment(spec: EndpointSpec, current: Current, container: Json) -> dict[str, str]:
     """An empty value removes a variable. Another handler's endpoint gets none of Slotwise's."""
     kept = current.container.get("Environment", {})
     asked = {**(spec.more("Container").get("Environment") or {}), **spec.variables}
-    variables, entry_point = {**kept, **asked}, VARIABLES["OPTION_ENTRYPOINT"]
-    if spec.model_data or not current.model or variables.get("OPTION_ENTRYPOINT") == entry_point:
-        variables = {**VARIABLES, **kept, "OPTION_ENTRYPOINT": entry_point, **asked}
-        if is_async(spec, current) and variables[READ_TIMEOUT] == VARIABLES[READ_TIMEOUT]:
-            variables[READ_TIMEOUT] = asked.get(READ_TIMEOUT, str(LONGEST_ASYNC_CALL))
-        if variables[JAVA_ARGUMENTS] and POOL_PROPERTY not in variables[JAVA_ARGUMENTS]:
-            variables[JAVA_ARGUMENTS] += f" {VARIABLES[JAVA_ARGUMENTS]}"
+    variables = {**kept, **asked}
+    in_vllm = images.runs_vllm(container.get("Image"), variables)
+    has_plugin = images.names_plugin(variables)
+    has_slotwise = has_plugin or variables.get("OPTION_ENTRYPOINT") == ENTRY_POINT
+    if spec.model_data or not current.model or has_slotwise:
+        if in_vllm:
+            variables = environment.for_vllm(variables, bool(data_of(container)))
+        else:
+            variables = environment.for_lmi(kept, asked, is_async(spec, current))
     return {name: value for name, value in variables.items() if value}
 
 
@@ -178,13 +183,9 @@ def new_model(spec: EndpointSpec, current: Current, stamp: str) -> Json:
     container = current.container
     if spec.model_data:
         container = merged(container, {"ModelDataUrl": None, "ModelDataSource": None})
-        if spec.model_data.endswith("/"):
-            source = {"S3Uri": spec.model_data, "S3DataType": "S3Prefix", "CompressionType": "None"}
-            container["ModelDataSource"] = {"S3DataSource": source}
-        else:
-            container["ModelDataUrl"] = spec.model_data
+        container.update(data_fields(spec.model_data))
     container = merged(container, spec.more("Container"), _given(Image=spec.image))
-    container["Environment"] = _environment(spec, current)
+    container["Environment"] = _environment(spec, current, container)
     model = merged(current.model, spec.more("Model"), _given(ExecutionRoleArn=spec.role))
     return {**model, "ModelName": name_prefix(spec.name) + stamp, "PrimaryContainer": container}
 
