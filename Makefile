@@ -125,8 +125,9 @@ $(RUST_FRONT_END): $(VENV)/vllm.ok
 $(TRANSFORMERS)/installed: $(VENV)/dev.ok
 	tools/install.sh transformers $(TRANSFORMERS) && touch $@
 
+# sagemaker-core imports six without requiring it.
 $(AWS_TOOLS)/installed:
-	python3 -m venv $(AWS_TOOLS) && $(AWS_TOOLS)/bin/pip install cfn-lint sagemaker-core && touch $@
+	python3 -m venv $(AWS_TOOLS) && $(AWS_TOOLS)/bin/pip install cfn-lint sagemaker-core six && touch $@
 
 $(DJL): tests/djl_host/pom.xml
 	tools/install.sh djl
