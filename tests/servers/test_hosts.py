@@ -136,3 +136,24 @@ def test_the_native_host_sends_djls_bytes(started, mode):
         assert (ours.status, ours.body) == (theirs.status, theirs.body)
         for header in ("content-type", ATTRIBUTES):
             assert ours.headers[header] == theirs.headers[header]
+
+
+@every_host
+def test_the_route_attribute_chooses_the_route(server):
+    for attributes in ("route=/tokenize", "a=b;route=/tokenize;c=d", "route=/tokenize, a=b"):
+        answer = post(server, {"prompt": "Hi"}, {ATTRIBUTES: attributes})
+        assert answer.json["tokens"][-2:] == list(b"Hi"), attributes
+    assert "choices" in post(server, {"prompt": "Hi"}, {ATTRIBUTES: "route=/invocations"}).json
+    misrouted = post(server, lmi("Hi"), {ATTRIBUTES: "route=/v1/chat/completions"})
+    assert misrouted.status == 400 and "messages" in misrouted.error
+    for route in ("/nowhere", "/adapters", "/metrics", "tokenize"):
+        refused = post(server, {"prompt": "Hi"}, {ATTRIBUTES: f"route={route}"})
+        assert refused.status == 404 and route in refused.error
+
+
+@streaming_hosts
+def test_a_route_that_the_attribute_chose_streams_as_that_route_does(server):
+    body = {"prompt": "Hi", "max_tokens": 2, "stream": True}
+    answer = post(server, body, {ATTRIBUTES: "route=/v1/completions"})
+    assert answer.headers["content-type"].startswith("text/event-stream")
+    assert answer.body.endswith(b"data: [DONE]\n\n")
