@@ -29,6 +29,7 @@ BENCHMARKS = {
     "costs": (costs.run, 5),
     "djl": (on_vllm.under_djl, 3),
     "native": (on_vllm.native, 7),
+    "plugin": (on_vllm.plugin, 7),
     "chats": (on_vllm.chats, 5),
     "torch": (on_torch.run, 3),
     "torch_cases": (torch_cases.run, 5),

@@ -129,6 +129,17 @@ def native(folder: Path, rounds: int) -> None:
     publish("native", title, rows, rounds, **more)
 
 
+def plugin(folder: Path, rounds: int) -> None:
+    model = vllm_servers.build_model(folder / "model")
+    cases = {
+        "vllm serve": (vllm_servers.own_front_end(folder, model), completions()),
+        "Slotwise as vLLM's plugin": (vllm_servers.plugin(folder, model), completions()),
+    }
+    rows = summarise(_race(cases, rounds), _COST, dict.fromkeys(cases, "vllm serve"))
+    title = "Front-end CPU time a token, over vllm serve's (lower is better)"
+    publish("plugin", title, rows, rounds)
+
+
 def against(checkout: Path, folder: Path, rounds: int) -> None:
     """Print this tree's front-end CPU time a token over another checkout's, and save nothing."""
     model = vllm_servers.build_model(folder / "model")

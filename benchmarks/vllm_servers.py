@@ -61,9 +61,19 @@ def from_checkout(folder: Path, model: Path, checkout: Path) -> Server:
     return Server(folder, "native", command=["env", f"PYTHONPATH={path}", *serve])
 
 
-def own_front_end(folder: Path, model: Path, *flags: str, rust: bool = False) -> Server:
+def _size_flags() -> list[str]:
     sizes = [word for name, value in _SIZES.items() for word in (f"--{name}", str(value))]
-    sizes += ["--max-num-seqs", str(STREAMS), "--disable-uvicorn-access-log"]
+    return [*sizes, "--max-num-seqs", str(STREAMS), "--disable-uvicorn-access-log"]
+
+
+def plugin(folder: Path, model: Path) -> Server:
+    """The command of `own_front_end`, with Slotwise as its plugin."""
+    server: Server = vllm_serve(model, folder, *_size_flags(), env={"VLLM_PLUGINS": "slotwise"})
+    return server
+
+
+def own_front_end(folder: Path, model: Path, *flags: str, rust: bool = False) -> Server:
+    sizes = _size_flags()
     variables = {"VLLM_USE_RUST_FRONTEND": "1", "VLLM_RUST_FRONTEND_PATH": str(RUST_FRONT_END)}
     server: Server = vllm_serve(model, folder, *sizes, *flags, env=variables if rust else None)
     return server
