@@ -20,7 +20,8 @@ _LEFT_TO_VLLM = frozenset(
     ssl_certfile ssl_ca_certs enable_ssl_refresh ssl_cert_reqs ssl_ciphers disable_fastapi_docs
     enable_offline_docs enable_request_id_headers h11_max_incomplete_event_size
     h11_max_header_count tool_parser_plugin enable_tokenizer_info_endpoint
-    enable_flash_late_interaction enable_prompt_tokens_details""".split()
+    enable_flash_late_interaction enable_prompt_tokens_details fingerprint_mode
+    fingerprint_value""".split()
 )
 _READ_APART = ("engine_flags", "lora_modules", "api_key", "api_server_count")
 _REFUSED_ENGINE_FLAGS = ("default_mm_loras", "enable_elastic_ep", "skip_tokenizer_init")
@@ -79,6 +80,22 @@ def _from_flags(flags: Mapping[str, Any], model_dir: Path, findings: Findings) -
     return entries
 
 
+def _comparable(entry: Entry) -> str:
+    """Only a boolean may be in any letter case. Names and paths that differ so are different."""
+    return entry.value.lower() if entry.value.lower() in ("true", "false") else entry.value
+
+
+def _batch_size(found: list[Entry]) -> list[Entry]:
+    """With no DJL to have slots, option.max_rolling_batch_size can only mean --max-num-seqs."""
+    if any(entry.name == "max_num_seqs" for entry in found):
+        return []
+    return [
+        Entry("option.max_num_seqs", entry.raw, f"{entry.key} in {entry.source}")
+        for entry in found
+        if entry.name == "max_rolling_batch_size"
+    ]
+
+
 def gather(
     flags: Mapping[str, Any], variables: Mapping[str, str], model_dir: Path, findings: Findings
 ) -> dict[str, Entry]:
@@ -103,9 +120,9 @@ def gather(
         ):
             findings.error(entry, f"{entry.key} is also given as {_flag(entry.name)}; keep one")
     entries: dict[str, Entry] = {}
-    for entry in (*found, *from_flags):
+    for entry in (*found, *_batch_size(found), *from_flags):
         first = entries.setdefault(entry.key, entry)
-        if first.value.lower() != entry.value.lower():
+        if _comparable(first) != _comparable(entry):
             findings.error(entry, f"{entry} contradicts {first} ({first.source}); keep one")
     named = {_RENAMED.get(entry.name, entry.name) for entry in entries.values()}
     defaults = {**_VLLMS_DEFAULTS, "served_model_name": flags.get("model") or str(model_dir)}
