@@ -48,6 +48,7 @@ async def start(llm: Any, state: Any, flags: Any) -> None:
         await server.point_routes_at(started.llm, state, flags, tasks)
         return started
 
-    service = await app.start(hosted.settings, Copies(os.getpid()), load_engine=load_engine)
+    settings = hosted.settings.changed(system_fingerprint=server.fingerprint(state))
+    service = await app.start(settings, Copies(os.getpid()), load_engine=load_engine)
     serves_text = "generate" in tasks or hosted.settings.pools
     hosted.open(service, serves_text, stop=lambda: server.stop(state))

@@ -288,6 +288,7 @@ class Settings(Options):
     in_vllm_server: bool = False  # as a plugin, where callers get vLLM's shapes and defaults
     listed_adapters: dict[str, str] = Field(default_factory=dict)  # by vLLM's --lora-modules
     other_api_keys: list[SecretStr] = Field(default_factory=list)  # --api-key takes several
+    system_fingerprint: str | None = None  # as vLLM's own server made it
     peft_folder: Path | None = None  # the adapter that option.model_id named; see `peft.py`
 
     def changed(self, **values: Any) -> "Settings":

@@ -45,6 +45,7 @@ class ReplyOptions:
     token_ids: bool = False
     ids_as_tokens: bool = False
     prompt_logprobs: int | None = None
+    fingerprint: str | None = None
 
 
 class OpenAiDialect(Dialect):
@@ -70,6 +71,7 @@ class OpenAiDialect(Dialect):
             token_ids=fields.take("return_token_ids", boolean, False),
             ids_as_tokens=fields.take("return_tokens_as_token_ids", boolean, False),
             prompt_logprobs=prompt_logprobs,
+            fingerprint=self.settings.system_fingerprint,
         )
 
 
@@ -115,6 +117,8 @@ class OpenAiRenderer(ABC):
             "created": int(time.time()),
             "model": options.model,
         }
+        if options.fingerprint:
+            self._head["system_fingerprint"] = options.fingerprint
 
     def _make_template(self, choice: bytes) -> bytes | None:
         """Write once what all the plain records of a stream share."""

@@ -2,11 +2,11 @@
 
 import argparse
 import dataclasses
-import importlib.util
 import os
 from collections.abc import Callable
 from typing import Any
 
+import vllm
 from vllm.engine.arg_utils import AsyncEngineArgs
 
 from slotwise.common.errors import LoadError
@@ -16,8 +16,9 @@ from slotwise.settings.model import Settings
 
 def before_the_engine(configure: Callable[[argparse.Namespace], None]) -> None:
     """A monkeypatch: the plugin interface offers no step between the flags and the engine."""
-    if importlib.util.find_spec("vllm.plugins.endpoint_plugins") is None:
-        raise LoadError("VLLM_PLUGINS=slotwise needs a vLLM that has endpoint plugins")
+    # Endpoint plugins came in 0.26, and the modules of the server that are used here in 0.29.
+    if vllm.__version_tuple__[:2] < (0, 29):
+        raise LoadError(f"VLLM_PLUGINS=slotwise needs vLLM 0.29 or later, not {vllm.__version__}")
     usual = AsyncEngineArgs.from_cli_args.__func__
 
     def from_cli_args(cls: Any, args: argparse.Namespace) -> Any:
@@ -70,6 +71,10 @@ def apply(flags: argparse.Namespace, settings: Settings) -> None:
         del ours["max_num_seqs"]  # vLLM chooses by the device
     vars(flags).update(ours)
     flags.lora_modules = None  # Slotwise loads them, after vetting
+    if settings.api_key and settings.admin_key and (flags.api_key or os.getenv("VLLM_API_KEY")):
+        # vLLM's own check comes first under /v1. Slotwise's then says which key a route needs.
+        keys = (settings.api_key, *settings.other_api_keys, settings.admin_key)
+        flags.api_key = [key.get_secret_value() for key in keys]
     # Otherwise the launcher ends the server while the supervisor is starting another engine.
     os.environ["VLLM_KEEP_ALIVE_ON_ENGINE_DEATH"] = "1"
     engine.prepare_process(settings, engine_arguments(flags))
@@ -83,6 +88,11 @@ async def point_routes_at(llm: Any, state: Any, flags: argparse.Namespace, tasks
     from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 
     await init_app_state(llm, state, flags, tasks)
+
+
+def fingerprint(state: Any) -> str | None:
+    """Return the system_fingerprint of vLLM's own replies. A pooling model has none."""
+    return getattr(getattr(state, "openai_serving_completion", None), "system_fingerprint", None)
 
 
 def stop(state: Any) -> None:

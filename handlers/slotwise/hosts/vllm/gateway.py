@@ -25,8 +25,16 @@ from slotwise.wire.headers import route_attribute
 
 _OPEN = ("/version",)
 _FOR_CALLERS = ("/v1/audio/", "/v1/realtime")  # they reach the engine
-_ABOUT_THE_SERVER = ("/load", "/docs", "/redoc", "/openapi.json", "/static/", "/tokenizer_info")
+_ABOUT_THE_SERVER = ("/load", "/docs", "/redoc", "/openapi.json", "/tokenizer_info")
 _BY_ATTRIBUTE = ("/v1/", "/v2/", "/inference/", "/pooling", "/score")  # of vLLM's own routes
+
+
+def _below_the_root(scope: Scope) -> Scope:
+    """Take --root-path off the path, unless it is only the start of a word, as /p is of /ping."""
+    root, path = scope.get("root_path", "").rstrip("/"), scope["path"]
+    if path == root or path.startswith(root + "/"):
+        path = path.removeprefix(root) or "/"
+    return {**scope, "path": path, "root_path": ""}
 
 
 class Hosted:
@@ -63,8 +71,7 @@ class Gateway:
         assert service
         if scope["type"] == "lifespan":
             return await self._live(service, scope, receive, send)
-        root = scope.get("root_path", "")
-        scope = {**scope, "path": scope["path"].removeprefix(root) or "/", "root_path": ""}
+        scope = _below_the_root(scope)
         try:
             await self._dispatch(service, scope, receive, send)
         except RequestError as error:
@@ -85,10 +92,14 @@ class Gateway:
             if not self._hosted.serves_text and path in ("/invocations", *service.dialects.routes):
                 advice = "name one of vLLM's routes, as in route=/v1/audio/transcriptions"
                 raise RequestError(f"this model takes no text; {advice}", 404)
-            return await self._hosted.router(scope, receive, send)
+            # Inside an app, Starlette raises its 405 for a handler that is behind this middleware.
+            alone = {key: value for key, value in scope.items() if key != "app"}
+            return await self._hosted.router(alone, receive, send)
         if path in _OPEN:
             return await self._vllm(scope, receive, send)
-        is_operators = not path.startswith((*_FOR_CALLERS, *_ABOUT_THE_SERVER))
+        is_operators = not (
+            path in _ABOUT_THE_SERVER or path.startswith((*_FOR_CALLERS, "/static/"))
+        )
         await access.check(service, scope, is_operators)
         if path.startswith(_FOR_CALLERS):
             return await pass_on(service, self._vllm, scope, receive, send)
