@@ -28,6 +28,7 @@ RELEASES = [
     Release("0.31.0", "30", torch="2.13.0"),
     Release("0.33.0", "31"),
     Release("0.35.0", "none yet"),
+    Release("0.36.0", "none yet"),
 ]
 
 

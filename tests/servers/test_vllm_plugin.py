@@ -48,6 +48,7 @@ def metric(server, name):
     return sum(map(float, values))
 
 
+@pytest.mark.gpu_runner
 def test_the_base_and_its_adapters_give_pefts_tokens_together(plugged, tiny):
     asked = {"base": None, "a": tiny.a, "b": tiny.b}
     names = list(asked) * 3
