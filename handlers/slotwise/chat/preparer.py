@@ -38,7 +38,9 @@ class ChatPreparer:
         self._control_tokens = ControlTokens(info.tokenizer)
         self._encoder = ChatEncoder(vocabulary)
         self._probe = TemplateProbe(self._print)
-        self._response_template = ResponseTemplate(settings, info.tokenizer, vocabulary)
+        self._response_template = ResponseTemplate(
+            settings, info.tokenizer, vocabulary, info.response_template
+        )
 
     def close(self) -> None:
         self._printer.close()
@@ -120,7 +122,8 @@ class ChatPreparer:
             self._response_template.add_parser(chat, rendered)
         if chooses and not rendered.finds_calls:
             raise RequestError(
-                "tools that the model may choose need option.tool_call_parser, with vLLM "
+                "no format of tool calls was found for this model, so tools that it may choose "
+                "need option.tool_call_parser, with vLLM "
                 f"installed, or option.response_template; {_OR_FORCE}",
                 param="tools",
             )

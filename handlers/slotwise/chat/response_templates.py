@@ -183,9 +183,11 @@ def _is_answer(event: Json) -> bool:
 
 
 class ResponseTemplate:
-    """The template in option.response_template, or else the tokenizer's own, if there is one."""
+    """The template in option.response_template, or else the tokenizer's, or the derived one."""
 
-    def __init__(self, settings: Settings, tokenizer: Any, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, settings: Settings, tokenizer: Any, vocabulary: Vocabulary, derived: Json
+    ) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         given = settings.read_response_template()
         self._template: Json = given or {}
@@ -198,10 +200,10 @@ class ResponseTemplate:
             except (ValueError, TypeError) as error:
                 raise LoadError(f"option.response_template is wrong: {describe(error)}") from None
         else:
-            self._template = getattr(tokenizer, "response_template", None) or {}
+            self._template = getattr(tokenizer, "response_template", None) or derived
         self._reads_reasoning = settings.enable_reasoning
-        # On vLLM, as in `vllm serve`, a plain chat is split only if the operator asks for that.
-        self._reads_plain_chats = bool(given) or settings.engine != "vllm"
+        # On vLLM, as in `vllm serve`, the tokenizer's own template does not split a plain chat.
+        self._reads_plain_chats = bool(given or derived) or settings.engine != "vllm"
 
     def add_parser(self, chat: Conversation, rendered: RenderedChat) -> None:
         fields = dict(self._template.get("fields", {}))

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from slotwise.cli.options import Image, check_image_option
+from slotwise.preflight.formats import check_formats
 from slotwise.preflight.inspection import inspect
 from slotwise.settings import keys
 from slotwise.settings.findings import masked
@@ -55,13 +56,13 @@ def report_findings(resolution: Resolution) -> None:
         typer.echo(f"{typer.style(finding.level, fg=colour)}: {finding}")
 
 
-def _print(resolution: Resolution, rows: dict[str, dict[str, Any]]) -> None:
+def _print(resolution: Resolution, rows: dict[str, dict[str, Any]], formats: list[str]) -> None:
     settings = resolution.settings
     report_findings(resolution)
     if resolution.findings:
         typer.echo()
     typer.echo(f"mode    {settings.mode} ({resolution.decision.reason})")
-    typer.echo(f"engine  {settings.engine}\n{_assumption(resolution)}\n")
+    typer.echo("\n".join([f"engine  {settings.engine}", *formats, _assumption(resolution), ""]))
     for name, row in sorted(rows.items(), key=lambda item: item[1]["source"] == "default"):
         value = row["value"]
         shown = (
@@ -94,6 +95,7 @@ def check(
         raise typer.BadParameter("give a PATH, --env-file, or both")
     check_image_option(image)
     resolution = inspect(path, env_file, os.environ, image=image)
+    formats = check_formats(resolution)
     findings, rows = resolution.findings, _effective(resolution)
     failed = bool(findings if strict else findings.errors)
     if as_json:
@@ -103,10 +105,11 @@ def check(
             "mode": resolution.settings.mode,
             "mode_reason": resolution.decision.reason,
             "engine": resolution.settings.engine,
+            "formats": formats,
             "settings": rows,
             "findings": [dataclasses.asdict(finding) for finding in findings],
         }
         typer.echo(json.dumps(result, indent=2))
     else:
-        _print(resolution, rows)
+        _print(resolution, rows, formats)
     raise typer.Exit(int(failed))

@@ -1,9 +1,11 @@
 """The engines. Each is imported only when it is chosen."""
 
+import asyncio
 import importlib
 
 from slotwise.common.errors import LoadError
 from slotwise.common.logs import log
+from slotwise.engines import formats
 from slotwise.protocol.engine import Engine
 from slotwise.settings.engine_keys import PACKAGES, package_folder
 from slotwise.settings.model import Settings
@@ -17,8 +19,10 @@ async def load(settings: Settings) -> Engine:
             f"install Slotwise with its [{name}] extra, or change option.llm_engine"
         )
     engine: Engine = await importlib.import_module(f"slotwise.engines.{name}.engine").load(settings)
-    if name != "vllm" and settings.names_a_parser and package_folder("vllm"):
-        _borrow_parsers(settings, engine)
+    if name != "vllm":
+        if settings.names_a_parser and package_folder("vllm"):
+            _borrow_parsers(settings, engine)
+        await asyncio.to_thread(formats.equip, settings, engine)
     return engine
 
 

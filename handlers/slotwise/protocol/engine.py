@@ -212,6 +212,7 @@ class EngineInfo:
     constraint_libraries: Collection[str] = ()  # of xgrammar and llguidance, those that it may use
     limits: EngineLimits = EngineLimits()
     chat_template: str | None = None  # if the model has one outside its tokenizer
+    response_template: Json = field(default_factory=dict)  # derived from its chat template
     renders_every_chat: bool = False  # the model's format is code, not a Jinja template
     hides_state: bool = False  # it has logits processors, whose state a resumed sequence would lose
     longest_resumed: int | None = None  # prompt plus output, if it takes less than its context

@@ -168,14 +168,17 @@ class Options(BaseModel):
     generation_config: str = _about(
         "auto", "`vllm` leaves the model's generation_config.json out of the defaults."
     )
-    tool_call_parser: str | None = _about(None, "A name from vLLM's tool parser registry.")
-    enable_auto_tool_choice: bool = _about(
-        True, 'Allow `tool_choice: "auto"`. It needs `tool_call_parser` or a response template.'
+    tool_call_parser: str | None = _about(
+        None, "A name from vLLM's tool parser registry. Unset, the format is found at load."
     )
-    reasoning_parser: str | None = _about(None, "A name from vLLM's reasoning parser registry.")
+    enable_auto_tool_choice: bool = _about(True, 'Allow `tool_choice: "auto"`.')
+    reasoning_parser: str | None = _about(
+        None, "A name from vLLM's reasoning parser registry. Unset, the format is found at load."
+    )
     enable_reasoning: bool = _about(True, "`false` leaves reasoning in the reply's text.")
     response_template: str | None = _about(
-        None, "A response template of transformers, as JSON or a file. Unset, the tokenizer's."
+        None,
+        "A response template of transformers, as JSON or a file. Unset, the tokenizer's, or one is derived.",
     )
     lmcache_config_file: str | None = _about(
         None, "vLLM: LMCache's configuration, relative to the model directory."

@@ -241,11 +241,6 @@ def _check_together(resolution: Resolution) -> None:
         for name in _LMCACHE_KEYS:
             if name in given:
                 findings.warn(given[name], f"{given[name].key} has no effect without vLLM")
-    elif (auto := given.get("enable_auto_tool_choice")) and not (
-        settings.tool_call_parser or settings.response_template
-    ):
-        report = findings.error if settings.enable_auto_tool_choice else findings.warn
-        report(auto, f"{auto} needs option.tool_call_parser")
     if settings.lmcache_auto_config and (
         settings.lmcache_config_file or settings.engine_flag("enable_expert_parallel")
     ):

@@ -24,6 +24,7 @@ from slotwise.common.errors import (
 from slotwise.common.logs import log
 from slotwise.common.tasks import in_daemon_thread
 from slotwise.common.types import Json
+from slotwise.engines import formats
 from slotwise.engines.base import accepted, end_tokens, to_torch
 from slotwise.engines.vllm import (
     arguments,
@@ -272,6 +273,7 @@ async def adopt(settings: Settings, llm: Any) -> VllmEngine:
         await nans.guard_workers(llm)
         refusal = await lora.guard_head(llm) if settings.enable_lora else None
         engine = VllmEngine(settings, llm, refusal)
+        await asyncio.to_thread(formats.equip, settings, engine, llm.model_config)
         if settings.pools:
             await engine.pooler.check_task(llm)
         log.info(

@@ -123,3 +123,36 @@ class Parsers:
             # A constraint on the answer must wait until the model has finished reasoning.
             rendered.hints["reasoning_ended"] = parser.is_reasoning_end(rendered.token_ids)
             rendered.hints["reasoning_parser_kwargs"] = {"chat_template_kwargs": variables}
+
+
+class FoundParsers:
+    """Adds the parsers that were found at load to the named ones, only for chats that need them.
+
+    vLLM's core was started without a found reasoning parser, so its constraints would not wait for
+    the reasoning's end. That parser is therefore never used together with one.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        tokenizer: Any,
+        model_config: Any,
+        tool: str | None,
+        reasoning: str | None,
+    ) -> None:
+        self._named = Parsers(settings, tokenizer, model_config)
+        if tool:
+            settings = settings.model_copy(update={"tool_call_parser": tool})
+        self._with_calls = Parsers(settings, tokenizer, model_config)
+        self._with_reasoning = None
+        if reasoning:
+            settings = settings.model_copy(update={"reasoning_parser": reasoning})
+            self._with_reasoning = Parsers(settings, tokenizer)
+
+    def add(self, chat: Conversation, rendered: RenderedChat) -> None:
+        if self._with_reasoning and not (rendered.constraint or chat.must_call):
+            self._with_reasoning.add(chat, rendered)
+        elif chat.may_call and not chat.must_call:
+            self._with_calls.add(chat, rendered)
+        else:
+            self._named.add(chat, rendered)
