@@ -120,14 +120,17 @@ class Samples:
         return replace(sample, prompt=prompt, reply=reply, reasoning=_THOUGHT)
 
     def _thoughts(self) -> list[Sample]:
-        """A model may answer at once unless the prompt has opened a thought, so both are tried."""
+        """Unless the prompt opens or closes a thought, a model may think or answer at once."""
         samples = []
         for variables in ({}, _THINKS, _DOES_NOT_THINK):
             chat = _with_variables(self._plain, variables)
             answer = Sample(chat, self._print(chat), _ANSWER, self._end, text=_ANSWER)
-            if variables is _THINKS or self._opens_a_thought(answer.prompt):
-                answer = self._after_a_thought(answer)
-            samples.append(answer)
+            is_open = self._opens_a_thought(answer.prompt)
+            if not is_open:
+                samples.append(answer)
+            is_closed = answer.prompt.rstrip().endswith(self.closing.strip())
+            if is_open or not (is_closed or variables is _DOES_NOT_THINK):
+                samples.append(self._after_a_thought(answer))
         for call in self.calls[:1]:
             thinking = replace(call, chat=_with_variables(call.chat, _THINKS))
             samples.append(self._after_a_thought(thinking))

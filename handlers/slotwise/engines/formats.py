@@ -152,9 +152,10 @@ class _Search:
         tool, reasoning = self._settings.tool_call_parser, self._named_reasoning
         if tool and self._calls and not self._parsers_fit(tool, None, self._calls):
             yield f"option.tool_call_parser={tool} does not read back a call"
-        # Whoever names a reasoning parser knows that the model reasons.
         thoughts = [one for one in self._thoughts if one.reasoning]
-        if reasoning and thoughts and not self._parsers_fit(None, reasoning, thoughts):
+        # A named parser may rightly expect the model to reason always, or only when it is told to.
+        fits = (self._parsers_fit(None, reasoning, [one]) for one in thoughts if not one.calls)
+        if reasoning and thoughts and not any(fits):
             yield f"option.reasoning_parser={reasoning} does not read back a thought"
 
     def _failing_template(self) -> Iterator[str]:

@@ -178,7 +178,7 @@ class Options(BaseModel):
     enable_reasoning: bool = _about(True, "`false` leaves reasoning in the reply's text.")
     response_template: str | None = _about(
         None,
-        "A response template of transformers, as JSON or a file. Unset, the tokenizer's, or one is derived.",
+        "A response template of transformers, as JSON or a file. Unset, one is found at load.",
     )
     lmcache_config_file: str | None = _about(
         None, "vLLM: LMCache's configuration, relative to the model directory."
