@@ -22,7 +22,11 @@ async def load(settings: Settings) -> Engine:
     if name != "vllm":
         if settings.names_a_parser and package_folder("vllm"):
             _borrow_parsers(settings, engine)
-        await asyncio.to_thread(formats.equip, settings, engine)
+        try:
+            await asyncio.to_thread(formats.equip, settings, engine)
+        except BaseException:
+            await engine.close()
+            raise
     return engine
 
 

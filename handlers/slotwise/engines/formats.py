@@ -126,13 +126,12 @@ class _Search:
         if not package_folder("vllm"):
             return Formats()
         tool = reasoning = None
-        if self._calls and not self._settings.tool_call_parser:
+        if self._calls:
             names = _candidates(_TOOL_PARSERS, self._calls[0].reply)
             tool = next((n for n in names if self._parsers_fit(n, None, self._calls)), None)
         if self._thoughts and not self._named_reasoning:
             names = _candidates(_REASONING_PARSERS, self._samples.closing)
-            used = tool or self._settings.tool_call_parser
-            reasoning = next((n for n in names if self._parsers_fit(used, n, self._thoughts)), None)
+            reasoning = next((n for n in names if self._parsers_fit(tool, n, self._thoughts)), None)
         return Formats(tool, reasoning)
 
     def _read_by(self, found: Formats) -> tuple[bool, bool]:
@@ -180,11 +179,12 @@ class _Search:
     def run(self) -> Formats:
         settings, found = self._settings, Formats()
         failures = list(self._failing_parsers())
-        if settings.response_template or getattr(self._tokenizer, "response_template", None):
-            if not settings.tool_call_parser:
-                failures += self._failing_template()
-        else:
-            found = self._among_parsers() if settings.names_a_parser else self._best()
+        own_template = getattr(self._tokenizer, "response_template", None)
+        # Nothing is added to a named tool parser, so that replies equal those of `vllm serve`.
+        if not settings.tool_call_parser and (settings.response_template or own_template):
+            failures += self._failing_template()
+        elif not settings.tool_call_parser:
+            found = self._among_parsers() if self._named_reasoning else self._best()
             found = replace(found, lines=tuple(self._lines(found)))
         warnings = (f"{failure} as the chat template writes it" for failure in failures)
         return replace(found, warnings=tuple(warnings))

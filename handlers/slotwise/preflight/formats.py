@@ -4,6 +4,7 @@ from pathlib import Path
 
 from slotwise.adapters.checkpoint import local_folder
 from slotwise.chat.samples import may_show_a_format
+from slotwise.common.errors import LoadError
 from slotwise.settings.engine_keys import package_folder
 from slotwise.settings.resolve import Resolution
 
@@ -33,6 +34,9 @@ def check_formats(resolution: Resolution) -> list[str]:
         from slotwise.engines.tokenizer import open_tokenizer
 
         found = formats.find(settings, open_tokenizer(folder))
+    except LoadError as error:
+        findings.warn(None, str(error))
+        return []
     except Exception as error:  # transformers is missing, or raises whatever it likes
         return [f"{_LATER}; the tokenizer cannot be used here ({type(error).__name__})"]
     for warning in found.warnings:
