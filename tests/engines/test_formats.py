@@ -116,7 +116,7 @@ async def test_a_found_format_lets_a_budget_close_the_reasoning(serve):
     async with serve(template(thought=_THOUGHT, prompt="<think>")) as local:
         thinking = {"type": "enabled", "budget_tokens": 4}
         body = {"messages": QUESTION, "max_tokens": 40, "thinking": thinking}
-        body["custom_data"] = {"say": "abcd" + "e" * len("</think>") + "No."}
+        body["custom_data"] = {"say": "abcdeNo."}  # the marker takes the place of one token
         reply = turn("anthropic", await local.ask(body, route=ROUTES["anthropic"]))
     assert (reply.reasoning, reply.text) == ("abcd", "No.")
 
