@@ -65,6 +65,9 @@ class PromptPreparer:
     def __init__(self, engine: Engine, settings: Settings, vocabulary: Vocabulary) -> None:
         self._info, self._vocabulary = engine.info, vocabulary
         self._default_variables = settings.default_chat_template_kwargs
+        # vLLM's own server keeps the start token of a text that it truncates.
+        start_token = getattr(engine.info.tokenizer, "bos_token_id", None)
+        self._start_token = start_token if settings.in_vllm_server else None
         self._chats = ChatPreparer(engine, settings, vocabulary)
 
     def close(self) -> None:
@@ -79,7 +82,10 @@ class PromptPreparer:
         if isinstance(prompt, Conversation) and prepared.chat:
             self._chats.add_parser(prompt, job.constraint, prepared.chat)
         if job.truncate_to is not None:
-            prepared.token_ids = self._truncated(job, job.truncate_to, prepared.token_ids)
+            ids = prepared.token_ids
+            prepared.token_ids = self._truncated(job, job.truncate_to, ids)
+            if isinstance(prompt, Text) and job.add_special_tokens and self._start_token in ids[:1]:
+                prepared.token_ids[0] = ids[0]
         self._check_tokens(prepared.token_ids)
         return prepared
 
