@@ -180,7 +180,64 @@ async def test_anthropics_prefill_stop_sequences_and_thinking(serve):
         body = {**MESSAGES, **hidden, "custom_data": {"say": "<think>Hm.</think>No"}}
         assert turn("anthropic", await service.ask(body, route="/v1/messages"))[:2] == ("", "No")
     assert (reply["stop_reason"], reply["stop_sequence"]) == ("stop_sequence", "!")
-    assert reply["content"] == [{"type": "text", "text": " wet"}]
+    assert reply["content"] == [{"type": "text", "text": " wet", "citations": None}]
+
+
+async def test_a_full_context_has_its_own_stop_reason(serve):
+    body = {**MESSAGES, "custom_data": {"say": "a" * 600}}
+    async with serve() as service:
+        for max_tokens, reason in ((9000, "model_context_window_exceeded"), (9, "max_tokens")):
+            answer = await service.ask({**body, "max_tokens": max_tokens}, route="/v1/messages")
+            assert turn("anthropic", answer).finish == reason
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_zero_max_tokens_prefills_and_returns_no_content(serve, stream):
+    body = {**MESSAGES, "max_tokens": 0, "stream": stream}
+    async with serve() as service:
+        answer = await service.ask(body, route="/v1/messages")
+        assert prompt_of(service) == "user: Rain?\nassistant:"
+    assert turn("anthropic", answer) == ("", "", [], "max_tokens")
+    assert answer.records[-2 if stream else 0]["usage"]["output_tokens"] == 0
+
+
+async def test_a_system_message_may_expire_or_only_set_the_effort(serve, tmp_path):
+    template = tmp_path / "effort.jinja"
+    template.write_text(models.TEMPLATE + "{{ reasoning_effort }}")
+    brief = {"role": "system", "clear_at": "next_user_message"}
+    messages = [
+        *QUESTION,
+        {**brief, "content": "Old."},
+        {"role": "assistant", "content": "No."},
+        {"role": "system", "output_config": {"effort": "low"}},
+        *QUESTION,
+        {**brief, "content": "New."},
+    ]
+    async with serve(chat_template=template) as service:
+        await service.ask({"messages": messages}, route="/v1/messages")
+        prompt = prompt_of(service)
+        for wrong in ({"role": "system"}, {**QUESTION[0], "clear_at": "never"}):
+            assert (await service.ask({"messages": [wrong]}, route="/v1/messages")).status == 400
+    assert prompt == "user: Rain?\nassistant: No.\nuser: Rain?\nsystem: New.\nassistant:low"
+
+
+async def test_a_failure_in_mid_stream_is_told_in_response_failed(serve):
+    body = {"input": "abc", "stream": True, "custom_data": {"fail_at": 1}}
+    async with serve() as service:
+        answer = await service.ask(body, route="/v1/responses")
+    response = responses.ResponseFailedEvent.model_validate(answer.records[-2]).response
+    assert (response.status, response.error.code) == ("failed", "server_error")
+    assert "the script says" in response.error.message
+    assert response.id == answer.records[0]["response"]["id"]
+    assert b"event: response.failed\ndata: " in answer.body
+
+
+async def test_a_response_repeats_the_settings_that_were_used(serve):
+    sent = {"top_p": 0.5, "max_output_tokens": 7, "metadata": {"a": "b"}, "truncation": "auto"}
+    async with serve() as service:
+        reply = (await service.ask({"input": "a", "temperature": "0.25", **sent})).json
+    assert {name: reply[name] for name in sent} == sent
+    assert (reply["temperature"], reply["presence_penalty"]) == (0.25, 0)
 
 
 async def test_each_api_has_its_own_errors(local):

@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from slotwise.common import limits
-from slotwise.common.checks import boolean
+from slotwise.common.checks import boolean, integer
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.anthropic.messages import read_messages, read_tools
-from slotwise.dialects.anthropic.reply import AnthropicRenderer, anthropic_error
+from slotwise.dialects.anthropic.reply import AnthropicRenderer, ReplyOptions, anthropic_error
 from slotwise.dialects.base import Dialect, WireRequest
 from slotwise.dialects.fields import Fields
 from slotwise.dialects.openai.messages import read_template_variables
@@ -72,7 +72,7 @@ _OUTPUT_CONFIG: Nested[_OutputConfig] = Nested(_OutputConfig)
 def _read_job(fields: Fields, thinking: _Thinking | None, streams: bool) -> GenerateJob:
     fields.drop(_CHANGE_NOTHING)
     fields.refuse(_UNSUPPORTED)
-    messages, variables = read_messages(fields), read_template_variables(fields)
+    (messages, effort), variables = read_messages(fields), read_template_variables(fields)
     if thinking:
         variables.setdefault("enable_thinking", thinking.type != "disabled")
     config = _OUTPUT_CONFIG.take(fields, "output_config") or _OutputConfig()
@@ -87,7 +87,7 @@ def _read_job(fields: Fields, thinking: _Thinking | None, streams: bool) -> Gene
         add_generation_prompt=not continues,
         continue_final_message=continues,
         add_special_tokens=fields.take("add_special_tokens", boolean, False),
-        reasoning_effort=config.effort,
+        reasoning_effort=effort or config.effort,
         reasoning_budget=thinking.budget_tokens if thinking else None,
         template_kwargs=variables,
     )
@@ -122,7 +122,11 @@ class AnthropicDialect(Dialect):
         thinking = _THINKING.take(fields, "thinking")
         job = _read_job(fields, thinking, framing.streams)
         shows_thinking = not thinking or thinking.display != "omitted"
-        return job, AnthropicRenderer(framing, request.body_id, request.model, shows_thinking)
+        job.spellings["max_tokens"] = fields.spelling("max_tokens")
+        max_tokens = fields.take("max_tokens", integer(0))
+        job.max_tokens = 1 if max_tokens == 0 else max_tokens
+        options = ReplyOptions(self.info.context_length, shows_thinking, max_tokens == 0)
+        return job, AnthropicRenderer(framing, request.body_id, request.model, options)
 
 
 class CountTokensDialect(AnthropicDialect):

@@ -6,8 +6,9 @@ import re
 from dataclasses import replace
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from slotwise.common import limits
 from slotwise.common.errors import RequestError, show
 from slotwise.common.types import Json
 from slotwise.dialects.fields import Fields
@@ -138,11 +139,30 @@ class _Thinking(Shape):
 _Block = Annotated[_Text | _Image | _Document | _Thinking | _ToolUse | _ToolResult, ByType()]
 
 
+class _TurnConfig(Shape):
+    effort: Annotated[str, Field(max_length=limits.ID_LENGTH)] | None = None
+
+
 class _Turn(Shape):
     inert = ("id", "model", "stop_reason", "stop_sequence", "usage")  # of a reply that is sent back
 
     role: str
-    content: Annotated[str | Annotated[list[_Block], MANY], ByType()]
+    content: Annotated[str | Annotated[list[_Block], MANY], ByType()] | None = None
+    # Only a system message may have these.
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: _TurnConfig | None = None
+
+    @property
+    def effort(self) -> str | None:
+        return self.output_config.effort if self.output_config else None
+
+    @model_validator(mode="after")
+    def _check_role(self) -> "_Turn":
+        if self.role != Role.SYSTEM and (self.clear_at or self.output_config):
+            raise ValueError("only a system message may have clear_at or output_config")
+        if self.content is None and not self.effort:
+            raise ValueError("its content is missing")
+        return self
 
 
 def _simplest(parts: list[Part]) -> str | list[Part]:
@@ -198,25 +218,40 @@ _SYSTEM: Nested[str | list[_Text]] = Nested(
 )
 
 
-def read_messages(fields: Fields) -> list[Message]:
-    """Neighbouring turns of one role are one turn, as Anthropic defines."""
-    turns = _TURNS.take(fields, "messages")
-    if not turns:
+def _shown(turns: list[_Turn]) -> list[tuple[int, _Turn]]:
+    """Leave out the system messages that have expired, or that only set the effort."""
+    last_user = max((at for at, turn in enumerate(turns) if turn.role == Role.USER), default=0)
+    return [
+        (at, turn)
+        for at, turn in enumerate(turns)
+        if turn.content or not turn.effort
+        if turn.clear_at != "next_user_message" or at >= last_user
+    ]
+
+
+def read_messages(fields: Fields) -> tuple[list[Message], str | None]:
+    """Also return the latest effort that a message sets.
+
+    Neighbouring turns of one role are one turn, as Anthropic defines.
+    """
+    turns = _TURNS.take(fields, "messages") or []
+    shown = _shown(turns)
+    if not shown:
         raise RequestError("messages is missing or empty", param="messages")
     messages = _read_system(fields)
-    for role, neighbours in itertools.groupby(enumerate(turns), lambda each: each[1].role):
+    for role, neighbours in itertools.groupby(shown, lambda each: each[1].role):
         blocks: list[tuple[str, _Block]] = []
         for index, turn in neighbours:
             where = f"messages[{index}].content"
             if isinstance(turn.content, str):
                 blocks.append((where, _Text(text=turn.content)))
             else:
-                blocks += [(f"{where}[{at}]", block) for at, block in enumerate(turn.content)]
+                blocks += [(f"{where}[{at}]", block) for at, block in enumerate(turn.content or ())]
         if role == Role.ASSISTANT:
             messages += _assistant_messages(blocks)
         else:
             messages += _other_messages(role, blocks)
-    return messages
+    return messages, next((turn.effort for turn in reversed(turns) if turn.effort), None)
 
 
 def _read_system(fields: Fields) -> list[Message]:

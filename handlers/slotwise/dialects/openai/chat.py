@@ -84,7 +84,7 @@ class ChatRenderer(OpenAiRenderer):
         for at in range(start, len(output.ids)):
             top = [scored(*other) for other in output.tops[at]] if output.tops else []
             content.append({**scored(output.ids[at], output.logprobs[at]), "top_logprobs": top})
-        return {"content": content}
+        return {"content": content, "refusal": None}
 
     def _closing(self, output: Output, start: int) -> Json:
         # OpenAI reports a call to a tool that the request named as a plain stop.
@@ -122,7 +122,7 @@ class ChatRenderer(OpenAiRenderer):
 
     def _message(self, output: Output) -> Json:
         content, reasoning = self._echoed + output.text, output.reasoning
-        message: Json = {"role": "assistant", "content": content}
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
         if not content and (output.tool_calls or reasoning):
             message["content"] = None
         if reasoning and self._reasoning_key:

@@ -1,9 +1,11 @@
 """Reads a Responses request."""
 
-from typing import Annotated, Any
+import functools
+from typing import Annotated
 
 from pydantic import Field
 
+from slotwise.admission.options import OptionChecker
 from slotwise.common import limits
 from slotwise.common.checks import boolean, list_of, mapping, one_of, string
 from slotwise.common.errors import RequestError, show
@@ -13,6 +15,7 @@ from slotwise.dialects.constraints import read_response_format
 from slotwise.dialects.errors import openai_error
 from slotwise.dialects.openai.messages import read_reasoning_budget, read_template_variables
 from slotwise.dialects.openai.shared import CHANGE_NOTHING, read_stream_options
+from slotwise.dialects.responses import echo
 from slotwise.dialects.responses.items import read_input
 from slotwise.dialects.responses.reply import ResponsesRenderer
 from slotwise.dialects.responses.tools import read_tools
@@ -39,8 +42,7 @@ _INCLUDE = list_of(string, limits.LIST_OPTION_ITEMS)
 _TRUNCATION = one_of("auto", "disabled")
 
 
-def _text_format(name: str, value: Any) -> Constraint | None:
-    text = mapping(name, value)
+def _text_format(name: str, text: Json) -> Constraint | None:
     if unknown := sorted(text.keys() - {"format", "verbosity"}):
         raise RequestError(f"{name} has the unknown key {show(unknown[0])}", param=name)
     if text.get("format") is None:
@@ -65,6 +67,10 @@ _REASONING: Nested[_Reasoning] = Nested(_Reasoning)
 class ResponsesDialect(Dialect):
     routes = ("/v1/responses",)
 
+    @functools.cached_property
+    def _options(self) -> OptionChecker:
+        return OptionChecker(self.info)
+
     def claims(self, body: Json, headers: dict[str, str]) -> bool:
         return body.get("input") is not None and "encoding_format" not in body
 
@@ -76,6 +82,7 @@ class ResponsesDialect(Dialect):
         fields.refuse(_UNSUPPORTED)
         if "message.output_text.logprobs" in fields.take("include", _INCLUDE, ()):
             raise RequestError(f"include is refused: {_USE_CHAT}", param="include")
+        labels = echo.read_labels(fields)
         fields.drop((*_CHANGE_NOTHING, *_CODEX_FIELDS))
         read_stream_options(fields)  # usage is always reported
         instructions = fields.take("instructions", string)
@@ -94,15 +101,23 @@ class ResponsesDialect(Dialect):
             template_kwargs=read_template_variables(fields),
         )
         chat, choice = with_openai_choice(chat, fields)
+        text = fields.take("text", mapping, {})
         job = GenerateJob(
             [chat],
-            constraint=fields.take("text", _text_format),
+            constraint=_text_format("text", text),
             spellings={"prompt": "input", "messages": "input"},
         )
         echoed = {
             "instructions": instructions,
             "parallel_tool_calls": chat.parallel_tool_calls,
-            "tool_choice": choice,
+            "tool_choice": echo.tool_choice(choice),
             "tools": echoed_tools,
+            "truncation": "auto" if chat.drops_old_turns else "disabled",
+            "text": echo.text_settings(text),
+            "reasoning": {"effort": reasoning.effort, "summary": None},
+            "model": request.model,
+            **labels,
+            **echo.FIXED,
         }
-        return job, ResponsesRenderer(framing, request.body_id, request.model, echoed, offered)
+        sampling = functools.partial(echo.sampling, job, self._options)
+        return job, ResponsesRenderer(framing, request.body_id, echoed, sampling, offered)

@@ -1,7 +1,9 @@
 """Writes a Responses reply."""
 
+import functools
 import itertools
 import time
+from collections.abc import Callable
 
 import pydantic_core
 
@@ -61,23 +63,26 @@ class ResponsesRenderer(BlockRenderer):
         self,
         framing: Framing,
         body_id: str | None,
-        model: str,
         echoed: Json,
+        sampling: Callable[[], Json],  # it is known only once the request has been admitted
         tools: dict[str, Offered],
     ) -> None:
         super().__init__(framing)
-        self._tools = tools
+        self._tools, self._sampling = tools, sampling
         self._numbers = itertools.count()
-        self._head = {
+        self._known = {
             "id": f"resp_{body_id or current_request().id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model,
-            "store": False,
+            "completed_at": None,
             "error": None,
             "incomplete_details": None,
             **echoed,
         }
+
+    @functools.cached_property
+    def _head(self) -> Json:
+        return {**self._known, **self._sampling()}
 
     def encode(self, event: Json) -> bytes:
         return compact({**event, "sequence_number": next(self._numbers)})
@@ -161,9 +166,11 @@ class ResponsesRenderer(BlockRenderer):
 
     def whole(self, output: Output) -> Json:
         prompt, generated = output.prompt, len(output.ids)
-        response = {**self._head, "status": "completed"}
+        response = dict(self._head)
         if _is_cut_off(output):
             response.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
+        else:
+            response.update(status="completed", completed_at=int(time.time()))
         response["output"] = [
             self._item(block, self._status(block, output)) for block in self.blocks
         ]
