@@ -3,7 +3,6 @@
 import asyncio
 import os
 import shutil
-import types
 from pathlib import Path
 
 import pytest
@@ -159,11 +158,6 @@ async def test_chats_that_cannot_be_rendered_are_refused_by_name(tiny, tmp_path)
     bare = shutil.copytree(tiny.base, tmp_path / "bare", ignore=shutil.ignore_patterns("*.jinja"))
     render, _ = chat_renderer(tmp_path, bare)
     with pytest.raises(RequestError, match="no chat template"):
-        render(Conversation([Message("user", "Hello")]), None)
-    render._model_config = types.SimpleNamespace(
-        hf_config=types.SimpleNamespace(model_type="gpt_oss")
-    )
-    with pytest.raises(RequestError, match="GPT-OSS"):
         render(Conversation([Message("user", "Hello")]), None)
     with pytest.raises(LoadError, match="tool_call_parser"):
         vllm_parsers(tmp_path, tiny.base, tool_call_parser="nonesuch")

@@ -85,6 +85,9 @@ class ScriptedEngine(Engine):
     async def pool(self, sequence):
         raise RequestError("it only generates")
 
+    def is_end(self, sequence, token):
+        return token == EOS
+
     def _tokens(self, sequence, script):
         done = sequence.resumed_tokens
         prompt = sequence.token_ids[: len(sequence.token_ids) - done]
@@ -116,7 +119,7 @@ class ScriptedEngine(Engine):
                 if sequence.prompt_logprobs is not None:
                     step.prompt_logprobs = [None, *({t: (-1.5, 2)} for t in sequence.token_ids[1:])]
                 if sent >= len(tokens) + bool(script.get("bare_end")):
-                    stopped = tokens[-1] == EOS or script.get("bare_end")
+                    stopped = self.is_end(sequence, tokens[-1]) or script.get("bare_end")
                     step.finish = "stop" if stopped else "length"
                 if sink(step) or step.finish:
                     return

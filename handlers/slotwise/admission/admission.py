@@ -56,7 +56,10 @@ class Admission:
         else:
             parts = await lane.run(tenant, self._build, request, job)
         # The sequences of one prompt differ only in their seeds.
-        sequences = list({each.prompt_index: each.sequence for each in parts}.values())
+        sequences = [
+            each.to_check if isinstance(each, Admitted) else each.sequence
+            for each in {part.prompt_index: part for part in parts}.values()
+        ]
         if constraint := sequences[0].constraint:
             await self.guard.check(constraint, tenant)
         if isinstance(parts[0], Admitted) and parts[0].guidance:
@@ -87,7 +90,7 @@ class Admission:
     def _build(self, request: Request, job: GenerateJob) -> list[Admitted]:
         decode_pictures(_pictures(job))
         admitted = self._generation.admit(request, job)
-        if constraint := admitted[0].sequence.constraint:
+        if constraint := admitted[0].to_check.constraint:
             check_references(constraint)
         return admitted
 

@@ -60,6 +60,13 @@ class Admitted:
     reply_tokens: int  # its share of what one reply may hold
     guidance: Guidance | None
 
+    @property
+    def to_check(self) -> Sequence:
+        """Return the sequence with its constraint, even if that begins only later."""
+        if self.guidance and self.guidance.late:
+            return dataclasses.replace(self.sequence, constraint=self.guidance.late.constraint)
+        return self.sequence
+
 
 class GenerationAdmission:
     """`admit` may run on several threads at once."""
@@ -96,11 +103,12 @@ class GenerationAdmission:
             give_way()
             prompt = self._prompts.prepare(job, given, adapter)
             constraint = prompt.chat.constraint if prompt.chat else job.constraint
-            if constraint and constraint is not job.constraint:
-                sampling = self._with_tool_constraint(job, constraint, sampling)
             guidance = self._guidance(given, prompt)
+            applied = guidance.late.constraint if guidance and guidance.late else constraint
+            if applied and applied is not job.constraint:
+                sampling = self._with_tool_constraint(job, applied, sampling)
             max_tokens = self._max_tokens(job, prompt.length, sampling.min_tokens)
-            with_ends = self._with_adapters_ends(sampling, adapter)
+            with_ends = self._with_own_ends(sampling, adapter, prompt)
             if len(adapters) > 1:
                 context = dataclasses.replace(context, adapter=adapter.name if adapter else None)
             for choice in range(job.sequences_per_prompt):
@@ -200,11 +208,16 @@ class GenerationAdmission:
             return sampling
         return dataclasses.replace(sampling, ignore_eos=False)
 
-    def _with_adapters_ends(self, sampling: Sampling, adapter: Adapter | None) -> Sampling:
-        """An engine knows only the base model's end tokens, so an adapter's are stop tokens."""
-        if adapter is None or not adapter.end_token_ids or sampling.ignore_eos:
+    def _with_own_ends(
+        self, sampling: Sampling, adapter: Adapter | None, prompt: PreparedPrompt
+    ) -> Sampling:
+        """An engine knows only the base model's end tokens, so any others are stop tokens."""
+        ends = adapter.end_token_ids if adapter else frozenset()
+        if prompt.chat:
+            ends |= prompt.chat.stop_token_ids - self._info.eos_ids
+        if not ends or sampling.ignore_eos:
             return sampling
-        stops = sorted({*sampling.stop_token_ids, *adapter.end_token_ids})
+        stops = sorted({*sampling.stop_token_ids, *ends})
         sampling = dataclasses.replace(sampling, stop_token_ids=stops)
         check_token_rules(sampling, self._info)
         return sampling

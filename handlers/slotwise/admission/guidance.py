@@ -1,4 +1,4 @@
-"""What a chat asks of its reply in mid-generation: a bound on its reasoning, and strict calls."""
+"""What a chat asks of its reply in mid-generation: a reasoning budget, and later constraints."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from slotwise.chat.forced_calls import arguments_schema
 from slotwise.common.errors import RequestError
 from slotwise.protocol.chat import Conversation
-from slotwise.protocol.engine import RenderedChat
+from slotwise.protocol.engine import LateConstraint, RenderedChat
 from slotwise.protocol.jobs import Constraint
 from slotwise.text.vocabulary import Vocabulary
 
@@ -18,6 +18,7 @@ class Guidance:
     reasoning_budget: int | None
     reasoning_end_ids: list[int]
     strict_tools: Mapping[str, Constraint]
+    late: LateConstraint | None
 
 
 def guidance_for(
@@ -32,6 +33,7 @@ def guidance_for(
         for tool in chat.tools:
             if tool.strict:
                 strict[tool.name] = Constraint("json", arguments_schema(tool), "tools")
-    if budget is None and not strict:
+    if budget is None and not strict and not rendered.late_constraint:
         return None
-    return Guidance(budget, vocabulary.encode(rendered.reasoning_end or "", special=False), strict)
+    end_ids = vocabulary.encode(rendered.reasoning_end or "", special=False)
+    return Guidance(budget, end_ids, strict, rendered.late_constraint)

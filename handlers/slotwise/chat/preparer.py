@@ -6,6 +6,7 @@ from slotwise.chat import rewrites
 from slotwise.chat.control_tokens import WORD_JOINER, ControlTokens
 from slotwise.chat.encoder import ChatEncoder
 from slotwise.chat.forced_calls import ForcedCallParser, call_constraint
+from slotwise.chat.harmony.chats import VARIABLES, HarmonyChats, is_harmony
 from slotwise.chat.printer import TemplatePrinter, words_in
 from slotwise.chat.probe import TemplateProbe
 from slotwise.chat.response_templates import ResponseTemplate
@@ -37,6 +38,7 @@ class ChatPreparer:
         )
         self._control_tokens = ControlTokens(info.tokenizer)
         self._encoder = ChatEncoder(vocabulary)
+        self._harmony = HarmonyChats() if is_harmony(info) else None
         self._probe = TemplateProbe(self._print)
         self._response_template = ResponseTemplate(
             settings, info.tokenizer, vocabulary, info.response_template
@@ -81,6 +83,10 @@ class ChatPreparer:
     def render(self, chat: Conversation) -> RenderedChat:
         if sum(len(message.calls) for message in chat.messages) > limits.MESSAGES:
             raise RequestError(f"messages has over {limits.MESSAGES} tool calls", param="messages")
+        has_template = self._settings.chat_template or (chat.template and chat.template.source)
+        if self._harmony and not has_template:
+            self._check_keys(chat, VARIABLES)
+            return self._harmony.render(replace(chat, messages=results_beside_calls(chat.messages)))
         is_code = self._info.renders_every_chat and not chat.template
         source = "" if is_code else self._printer.source(chat)
         if source:
@@ -104,6 +110,8 @@ class ChatPreparer:
         if chooses and not self._settings.enable_auto_tool_choice:
             message = "tool_choice auto needs option.enable_auto_tool_choice=true"
             raise RequestError(message, param="tool_choice")
+        if self._harmony:
+            return self._harmony.add_parser(chat, constraint, rendered)
         rendered.constraint = constraint
         is_constrained = constraint is not None or chat.must_call
         if self._engine.add_parser and (info.defers_constraints or not is_constrained):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from abc import ABC, abstractmethod
 from collections import abc
 from collections.abc import Callable, Collection, Mapping
@@ -148,10 +149,21 @@ class Step:
 Sink = Callable[[Step], bool]
 
 
+@dataclass(frozen=True, slots=True)
+class LateConstraint:
+    """A constraint on the rest of a reply, from where the reply's text matches `after`."""
+
+    constraint: Constraint
+    after: re.Pattern[str]
+    opening_ids: abc.Sequence[int] = ()  # these are appended when the reasoning ends
+
+
 @dataclass(slots=True)
 class RenderedChat:
     token_ids: list[int]
     constraint: Constraint | None = None
+    late_constraint: LateConstraint | None = None
+    stop_token_ids: frozenset[int] = frozenset()  # the format's own, beside the model's end tokens
     new_parser: Callable[[], ChatParser] | None = None
     finds_calls: bool = False  # the parser and the constraint already honour the choice of tool
     keep_special_tokens: bool = False

@@ -134,7 +134,7 @@ class Generation:
             return sequence
         state, steering = resuming.obstacle(sequence, self._info, self.length), self._steering
         if steering and steering.constraint:
-            state = "a strict tool's arguments"
+            state = "a constraint"
         is_steered = steering is not None and steering.has_acted
         if resuming.is_repeatable(sequence) and not (has_diverged or is_steered):
             self._to_repeat = ids[::-1]
@@ -172,19 +172,19 @@ class Generation:
         for at, token in enumerate(step.token_ids):
             if (instead := steering.instead_of(token, self.output)) is not None:
                 return self._insert(instead, steering)
-            has_closed = steering.follow(token)
+            has_switched = steering.follow(token)
             is_last = at == len(step.token_ids) - 1
             one = Step(
                 [token],
                 step.logprobs and step.logprobs[at : at + 1],
                 step.top and step.top[at : at + 1],
-                step.finish if is_last and not has_closed else None,  # or the constraint ends it
+                step.finish if is_last and not has_switched else None,  # or a constraint ends it
                 step.yields and is_last,
             )
             if self._take(one):
                 return True
-            if has_closed or (closing := steering.closing_ids(self.output)):
-                return self._insert([] if has_closed else closing, steering)
+            if has_switched or (closing := steering.closing_ids(self.output)):
+                return self._insert([] if has_switched else closing, steering)
         return False
 
     def _insert(self, ids: list[int], steering: Steering) -> bool:

@@ -3,6 +3,7 @@
 - When the reasoning's budget is spent, its closing marker is appended.
 - When a strict tool's call reaches its arguments, they are generated under the tool's schema. The
   token that would have opened them is dropped, since a constraint cannot begin inside a token.
+- When the reply reaches its answer, a constraint that has waited for that begins.
 """
 
 import dataclasses
@@ -15,7 +16,10 @@ from slotwise.protocol.events import Output
 from slotwise.protocol.jobs import Constraint
 from slotwise.text.vocabulary import Vocabulary
 
-_BEFORE_ARGUMENTS = re.compile(r'"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\Z')
+_BEFORE_ARGUMENTS = re.compile(
+    r'"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\Z'
+    r"|to=functions\.([^\s<]+)(?:[^<]|<\|(?:channel|constrain)\|>)*<\|message\|>\s*\Z"  # Harmony
+)
 _LONGEST_HEAD = 512
 
 
@@ -30,7 +34,7 @@ class Steering:
         self._closing = vocabulary.decode(guidance.reasoning_end_ids, skip_special=False)
         self._recent, self._has_reasoned = "", False
         self._arguments = ObjectEnd()
-        self.constraint: Constraint | None = None  # while a strict call's arguments are open
+        self.constraint: Constraint | None = None  # a strict call's, or the late one
         self.has_acted = False
 
     def instead_of(self, token: int, output: Output) -> list[int] | None:
@@ -41,20 +45,27 @@ class Steering:
             return None
         before, brace, _ = self._vocabulary.piece(token).partition("{")
         head = _BEFORE_ARGUMENTS.search(self._recent + before) if brace else None
-        if head is None or head[1] not in self._guidance.strict_tools:
+        strict = self._guidance.strict_tools.get(head[1] or head[2]) if head else None
+        if strict is None:
             return None
-        self.constraint, self.has_acted = self._guidance.strict_tools[head[1]], True
+        self.constraint, self.has_acted = strict, True
         ids = self._vocabulary.encode(before, special=False)
         is_same = self._vocabulary.after(self._vocabulary.anchor, ids, False) == before
         # SentencePiece may add a blank, which JSON allows anywhere in this text.
         return ids if is_same or before.strip() else []
 
     def follow(self, token: int) -> bool:
-        """Take a token of the reply, and say whether it closes a strict call's arguments."""
+        """Take a token of the reply, and say whether a constraint ends or begins with it."""
         text = self._vocabulary.piece(token)
         self._recent = (self._recent + text)[-_LONGEST_HEAD:]
         if self._closing and self._closing in self._recent:
             self._has_reasoned = True
+        if late := self._guidance.late:
+            if self.constraint is late.constraint:
+                return False
+            if not self.constraint and late.after.search(self._recent):
+                self.constraint, self.has_acted = late.constraint, True
+                return True
         if not self.constraint or not (self._arguments.depth or "{" in text):
             return False
         self._arguments.find(text if self._arguments.depth else text[text.index("{") :])
@@ -64,7 +75,11 @@ class Steering:
         return True
 
     def closing_ids(self, output: Output) -> list[int]:
-        """Return the tokens that end the reasoning, once, if its budget has just been spent."""
+        """Return the tokens that lead from the reasoning to the answer, if it is time for them."""
+        late = self._guidance.late
+        opening = list(late.opening_ids) if late and not self.constraint else []
+        if opening and self._has_reasoned:
+            return opening
         if self._budget is None or len(output.ids) < self._budget or self._has_reasoned:
             return []
         is_closing = any(
@@ -73,7 +88,7 @@ class Steering:
         if is_closing or not _is_reasoning(output):
             return []
         self._has_reasoned = self.has_acted = True
-        return self._guidance.reasoning_end_ids
+        return self._guidance.reasoning_end_ids + opening
 
     def steered(self, resumed: Sequence) -> Sequence:
         hints = resumed.hints

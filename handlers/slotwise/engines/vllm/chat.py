@@ -37,8 +37,7 @@ class ChatRenderer:
     @property
     def renders_every_chat(self) -> bool:
         """Say whether the model's format is code in vLLM, as Mistral's is, and not a template."""
-        is_jinja = type(self._renderer).__name__ == "HfRenderer"
-        return not is_jinja or self._model_config.hf_config.model_type == "gpt_oss"
+        return type(self._renderer).__name__ != "HfRenderer"
 
     def found_template(self) -> str | None:
         """Return the processor's template or vLLM's fallback, where vLLM would use one."""
@@ -51,12 +50,6 @@ class ChatRenderer:
         return found
 
     def __call__(self, chat: Conversation, print_chat: PrintChat) -> RenderedChat:
-        if self._model_config.hf_config.model_type == "gpt_oss":
-            raise RequestError(
-                "messages is refused: GPT-OSS chats need the Harmony format, which is not "
-                "supported; send a rendered prompt",
-                param="messages",
-            )
         try:
             if chat.template:  # an adapter's, which may have to run in the sandbox
                 printed = replace(chat, template_kwargs={"printed": print_chat(chat)})

@@ -1,0 +1,1 @@
+"""GPT-OSS's chat format, Harmony."""
