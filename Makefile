@@ -9,6 +9,8 @@ ON_GPU_RUNNER := PYTHONPATH=$(abspath tests/gpu_runner):$(abspath $(LMI_VLLM))
 RUST_FRONT_END := .components/vllm-rs
 TRANSFORMERS := .components/transformers
 AWS_TOOLS := .components/aws-tools
+CODING_AGENTS := .components/coding-agents
+SUITES := .components/suites
 TEST_PACKAGES := pytest pytest-asyncio pytest-timeout hypothesis peft psutil
 
 export VENV
@@ -21,6 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: install serve serve-djl lint docs bench fuzz fuzz-adapters soak test test-main test-long \
 	test-gpu-runner test-newest-transformers test-quick test-matrix test-families test-parallel test-gpu \
 	test-trtllm test-trtllm-gpu test-million-rows fuzz-sentence-models test-recipes
+	test-trtllm test-trtllm-gpu test-million-rows fuzz-sentence-models test-coding-agents conformance
 
 install: $(VENV)/serve.ok
 
@@ -62,6 +65,15 @@ test-million-rows: $(VENV)/dev.ok
 
 test-recipes: $(AWS_TOOLS)/installed
 	$(AWS_TOOLS)/bin/python tools/check_recipes.py
+# Both programs call home, so they and the server get a network that has only loopback.
+test-coding-agents: export SLOTWISE_NODE_MODULES = $(abspath $(CODING_AGENTS))/node_modules
+test-coding-agents: $(VENV)/dev.ok $(CODING_AGENTS)/installed
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
+		$(BIN)/pytest tests/trials/coding_agents.py $(ARGS)
+
+conformance: export SLOTWISE_SUITES = $(abspath $(SUITES))
+conformance: $(VENV)/dev.ok $(SUITES)/installed
+	$(BIN)/pytest -s tests/trials/conformance.py $(ARGS)
 
 soak: $(VENV)/vllm.ok $(DJL)
 	$(BIN)/pytest tests/trials/thousand_adapters.py tests/trials/soak.py tests/trials/kills.py $(ARGS)
@@ -128,6 +140,13 @@ $(TRANSFORMERS)/installed: $(VENV)/dev.ok
 # sagemaker-core imports six without requiring it.
 $(AWS_TOOLS)/installed:
 	python3 -m venv $(AWS_TOOLS) && $(AWS_TOOLS)/bin/pip install cfn-lint sagemaker-core six && touch $@
+$(CODING_AGENTS)/installed:
+	npm install --ignore-scripts --prefix $(CODING_AGENTS) @openai/codex @anthropic-ai/claude-code
+	touch $@
+
+$(SUITES)/installed: $(VENV)/serve.ok requirements/conformance.txt
+	$(BIN)/python -m venv $(SUITES)
+	$(SUITES)/bin/pip install --quiet -r requirements/conformance.txt && touch $@
 
 $(DJL): tests/djl_host/pom.xml
 	tools/install.sh djl
