@@ -9,7 +9,6 @@ from slotwise.dialects.fields import Fields
 from slotwise.protocol.jobs import GenerateJob
 
 _NO_EFFECT = {"temperature": 1.0, "top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-_LABELS = {"metadata": dict, "safety_identifier": str, "prompt_cache_key": str}
 FIXED: Json = {
     "store": False,
     "background": False,
@@ -21,11 +20,13 @@ FIXED: Json = {
 
 
 def read_labels(fields: Fields) -> Json:
-    """These change nothing, so one of another type is left out and not refused."""
-    labels: Json = {"metadata": {}, "safety_identifier": None, "prompt_cache_key": None}
-    for name, kind in _LABELS.items():
-        if isinstance(value := fields.take(name, anything), kind):
-            labels[name] = value
+    """These change nothing, so a value that is not a text is left out and not refused."""
+    metadata = fields.take("metadata", anything)
+    pairs = metadata.items() if isinstance(metadata, dict) else ()
+    labels: Json = {"metadata": {key: value for key, value in pairs if isinstance(value, str)}}
+    for name in ("safety_identifier", "prompt_cache_key"):
+        value = fields.take(name, anything)
+        labels[name] = value if isinstance(value, str) else None
     return labels
 
 
