@@ -46,12 +46,17 @@ class HarmonyParser:
         if self._part == "header" and marker in _IN_HEADER:
             self._header += marker
         elif self._part == "header" and marker == "<|message|>":
-            stray = self._open()
-            # One word is a content type, or a channel that the model has made up.
-            pieces += self._add(stray) if " " in stray.strip() and self._part != "call" else []
+            pieces += self._begin_body()
         if is_last:
             pieces += self._close(is_whole=False)
         return pieces
+
+    def _begin_body(self) -> list[Piece]:
+        stray = self._open()
+        # One word is a content type, or a channel that the model has made up.
+        if self._part == "call" or " " not in stray.strip():
+            return []
+        return self._add(stray)
 
     def _add(self, text: str) -> list[Piece]:
         if not text:

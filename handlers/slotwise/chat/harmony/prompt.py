@@ -103,7 +103,7 @@ class HarmonyPrompts:
         (self._body_marker,) = self.markup("<|message|>")
 
     def markup(self, text: str) -> list[int]:
-        return self._encoding.encode(text, allowed_special="all")
+        return list(self._encoding.encode(text, allowed_special="all"))
 
     def text(self, text: str) -> list[int]:
         ids: list[int] = []
@@ -113,7 +113,7 @@ class HarmonyPrompts:
         return ids
 
     def _turn(self, turn: _Turn, options: harmony.RenderOptions) -> list[int]:
-        ids = self._encoding.render(turn.message, options)
+        ids: list[int] = self._encoding.render(turn.message, options)
         if turn.text is None:
             return ids
         start = ids.index(self._body_marker) + 1
