@@ -22,8 +22,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install serve serve-djl lint docs bench fuzz fuzz-adapters soak test test-main test-long \
 	test-gpu-runner test-newest-transformers test-quick test-matrix test-families test-parallel test-gpu \
-	test-trtllm test-trtllm-gpu test-million-rows fuzz-sentence-models test-recipes
-	test-trtllm test-trtllm-gpu test-million-rows fuzz-sentence-models test-coding-agents conformance
+	test-trtllm test-trtllm-gpu test-million-rows fuzz-sentence-models test-recipes \
+	test-coding-agents conformance
 
 install: $(VENV)/serve.ok
 
@@ -65,6 +65,7 @@ test-million-rows: $(VENV)/dev.ok
 
 test-recipes: $(AWS_TOOLS)/installed
 	$(AWS_TOOLS)/bin/python tools/check_recipes.py
+
 # Both programs call home, so they and the server get a network that has only loopback.
 test-coding-agents: export SLOTWISE_NODE_MODULES = $(abspath $(CODING_AGENTS))/node_modules
 test-coding-agents: $(VENV)/dev.ok $(CODING_AGENTS)/installed

@@ -71,7 +71,9 @@ def held(local):
     counts = {name: budget.total for name, budget in service.pending.budgets.items()}
     counts.update(lobby=service.lobby.requests.total, lobby_bytes=service.lobby.bytes.total)
     counts.update(exchanges=len(service.exchanges), engine=len(local.engine.running))
-    counts.update(slots=len(service.scheduler.places), tenants=len(service.scheduler.tenants.active))
+    counts.update(
+        slots=len(service.scheduler.places), tenants=len(service.scheduler.tenants.active)
+    )
     lanes = [*service._pool._by_size, *service._intake.hooks._lanes.values()]
     counts["lanes"] = sum(map(len, lanes))
     for name, entry in local.adapters.entries.items():
