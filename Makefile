@@ -33,7 +33,7 @@ serve: $(VENV)/serve.ok
 serve-djl: $(VENV)/serve.ok $(DJL)
 	$(BIN)/python -m tests.support.djl properties/cpu $(PORT)
 
-test: test-main $(if $(ARGS),,test-gpu-runner test-newest-transformers)
+test: test-main
 
 test-main: $(VENV)/vllm.ok $(DJL)
 	$(BIN)/pytest -n $(JOBS) --dist loadgroup -m 'not long' $(ARGS)

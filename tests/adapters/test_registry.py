@@ -175,14 +175,14 @@ async def test_a_hook_does_not_let_a_mixed_request_skip_an_adapters_code(local, 
 
 
 async def test_an_engines_death_during_a_load_is_not_held_against_the_adapter(local, tiny):
-    async def die(_):
+    async def die_once(_):
+        del service.engine.load_adapter
         raise EngineDeadError("it crashed")
 
     async with local(adapters={"a": tiny.a}) as service:
-        service.engine.load_adapter = die
-        with pytest.raises(EngineDeadError):
-            await service.adapters.update("a", str(tiny.b), answered=True)
-        assert service.adapters.entries["a"].failure is None
+        service.engine.load_adapter = die_once
+        await service.adapters.update("a", str(tiny.b), answered=True)
+        assert (await service.ask({"inputs": "x", "adapter": "a"})).text == "22:x"
 
 
 async def test_an_update_from_a_half_written_folder_is_refused(local, tiny, tmp_path):

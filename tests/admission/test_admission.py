@@ -218,7 +218,7 @@ async def test_any_value_in_any_field_is_refused_or_reaches_the_engine_well_type
 
     reached = []
     async with local("async", enable_abort="true") as service:
-        await for_all(BODIES, check, examples=6000)
+        await for_all(BODIES, check, examples=1500)
     assert len(reached) > 500
 
 

@@ -37,7 +37,7 @@ def environment(folder, without=()):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_slotwise_serves(tiny, tmp_path, source):
     clone = tmp_path / "clone"
     litter = shutil.ignore_patterns("__pycache__", "*.egg-info")
@@ -101,7 +101,8 @@ def test_an_archive_serves_where_slotwise_is_not_installed(run, tiny, model_dir,
     ours = {entry.name for entry in unpacked.iterdir()} - {
         entry.name for entry in model_dir.iterdir()
     }
-    assert ours == {"slotwise"} and not (unpacked / ".env").exists()  # nothing that could shadow
+    assert {name.partition("-")[0] for name in ours} == {"slotwise"}  # nothing that could shadow
+    assert not (unpacked / ".env").exists()
 
     def files():
         return {

@@ -228,7 +228,9 @@ def test_ctrl_c_keeps_the_earlier_file_and_the_answers_so_far(tmp_path):
     output.write_text("answers")
     with answering(lambda body: body if body["n"] < 2 else end.wait()) as target:
         command = [sys.executable, "-m", "slotwise", "replay", file, target.url, "--output", output]
-        with subprocess.Popen(command) as replay:
+        with subprocess.Popen(
+            command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        ) as replay:
             try:
                 eventually(lambda: part.exists() and part.read_text().count("\n") == 2)
                 replay.send_signal(signal.SIGINT)

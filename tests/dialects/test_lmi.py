@@ -106,7 +106,7 @@ async def test_reply_shapes(local, mode, options, parameters, content_type, body
 )
 async def test_each_modes_defaults(local, mode, parameters, temperature, most):
     async with local(mode) as service:
-        service.engine.info.generation_config["temperature"] = 0.6
+        service.service.info.generation_config["temperature"] = 0.6
         await service.ask({"inputs": "abc", "parameters": parameters})
         (request,) = service.engine.sequences
     assert (request.sampling.temperature, request.max_tokens) == (temperature, most)

@@ -7,6 +7,7 @@ import pytest
 from slotwise import engines
 from slotwise.common.context import RequestContext
 from slotwise.protocol.engine import Sampling, Sequence
+from slotwise.service.resuming import resumed
 from slotwise.settings import load
 from tests.support import models, trtllm
 from tests.support.servers import write_model_dir
@@ -27,6 +28,9 @@ def sequence(prompt, count=8, options=(), **fields):
 async def steps_of(engine, one):
     steps = []
     await engine.generate(one, steps.append)
+    while steps[-1].yields:
+        output = [token for step in steps for token in step.token_ids]
+        await engine.generate(resumed(one, output), steps.append)
     return steps
 
 

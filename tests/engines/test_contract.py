@@ -80,7 +80,7 @@ async def test_an_adapter_that_it_cannot_compute_is_refused(engine, tiny, tmp_pa
     dora = models.altered(tiny.a, tmp_path / "d", use_dora=True)
     folder = write_model_dir(tmp_path / "m", model_id=tiny.base, **OPTIONS[engine.info.name])
     with pytest.raises(BadAdapterError, match="use_dora"):
-        vet(dora, load.for_native_host(folder, {}), engine.info.layers)
+        vet(dora, load.for_native_host(folder, {}), engine.layers)
     assert await tokens_of(engine, sequence("Hi")) == models.reference(tiny.base, "Hi", 8)
 
 

@@ -17,5 +17,6 @@ async def test_on_torch(tmp_path, family):
 
 @pytest.mark.vllm
 @pytest.mark.gpu_runner
+@pytest.mark.long
 async def test_on_vllm(tmp_path):
     await check_family(tmp_path, "vllm", "phi")

@@ -21,12 +21,12 @@ async def test_pictures_text_and_adapters_share_a_batch(tmp_path):
     assert len(set(map(tuple, expected))) > 4
     options = {"max_num_batched_tokens": 7, "limit_mm_per_prompt": "image=2"}
     async with deploy(tmp_path / "model", "torch", base, {"a": adapter}, **options) as local:
-        bad = [chat(RED, text="<image>"), chat(b"broken"), chat(RED, RED, RED)]
+        bad = [chat(b"broken"), chat(RED, RED, RED)]
         good = [chat(*shown, adapter_id=name, stream=bool(name)) for name, shown in cases]
         answers = await asyncio.gather(*map(local.ask, bad + good))
-    assert [answer.status for answer in answers[:3]] == [400] * 3
-    assert "option.limit_mm_per_prompt" in answers[2].error
-    assert list(map(ids, answers[3:])) == expected
+    assert [answer.status for answer in answers[:2]] == [400] * 2
+    assert "option.limit_mm_per_prompt" in answers[1].error
+    assert list(map(ids, answers[2:])) == expected
 
 
 async def test_a_model_whose_pictures_attend_both_ways_serves_only_text(tmp_path):

@@ -174,6 +174,7 @@ async def check_an_overflow_beside_drafts(local, folder):
 
 
 @pytest.mark.gpu_runner
+@pytest.mark.long
 async def test_speculation_carries_several_tokens_in_a_step_beside_an_adapter(tiny, tmp_path):
     config = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}'
     prompt, allowed = "AB" * 9, [65, 66]

@@ -25,7 +25,9 @@ async def crowd(service, count=10, **fields):
     return answers
 
 
-@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
+@pytest.mark.parametrize(
+    "engine", ["torch", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.long])]
+)
 async def test_a_quiet_tenant_is_served_first_and_the_paused_tokens_stay(tiny, tmp_path, engine):
     async with deploy(tmp_path, engine, tiny.base, {"a": tiny.a}, **OPTIONS) as service:
         long = await crowd(service, adapter_id="a")

@@ -48,7 +48,7 @@ def test_the_openai_sdk(server, tiny):
 
     with pytest.raises(openai.NotFoundError) as refusal:
         client.chat.completions.create(model="gone", **ask)
-    assert "option.served_model_name" in str(refusal.value.body)
+    assert "lmi, a, b" in str(refusal.value.body)
     shape = {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}
     ask["max_completion_tokens"] = 150
     shaped = client.chat.completions.create(model="", response_format=shape, **ask)

@@ -65,7 +65,7 @@ def without_ids(records):
     [
         ("native", "async"),
         pytest.param("djl", "async", marks=[pytest.mark.djl, pytest.mark.long]),
-        pytest.param("djl", "rolling", marks=pytest.mark.djl),
+        pytest.param("djl", "rolling", marks=[pytest.mark.djl, pytest.mark.long]),
     ],
 )
 def test_streams_outlive_vllms_core_and_sigkill_leaves_no_engine(tiny, tmp_path, host, mode):

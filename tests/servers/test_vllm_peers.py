@@ -172,7 +172,11 @@ def both_ways(server, body):
     body = {"messages": [USER], "tools": [WEATHER], "temperature": 0, **body}
     whole = post(server, body).json["choices"][0]
     choices = [record["choices"][0] for record in post(server, {**body, "stream": True}).records]
-    calls = [call["function"] for c in choices for call in c["delta"].get("tool_calls", ())]
+    calls = []
+    for delta in (call for c in choices for call in c["delta"].get("tool_calls", ())):
+        if delta["index"] == len(calls):
+            calls.append({"name": delta["function"]["name"], "arguments": ""})
+        calls[-1]["arguments"] += delta["function"]["arguments"]
     assert calls == [call["function"] for call in whole["message"].get("tool_calls", ())]
     assert "".join(c["delta"].get("content", "") for c in choices) == (
         whole["message"]["content"] or ""

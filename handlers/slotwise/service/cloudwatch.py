@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import sys
 import time
 from collections.abc import Callable
 
 import orjson
 
+from slotwise.common.logs import write_bare
 from slotwise.common.types import Json
 from slotwise.service.outcome import Outcome
 
@@ -63,5 +63,4 @@ class EmbeddedMetrics:
         line = orjson.dumps({"_aws": metadata, "Service": self._name, **values}) + b"\n"
         # As bytes, because vLLM's server puts its process's name before each line of text.
         with contextlib.suppress(OSError):  # as for the log, a broken pipe stops nothing
-            sys.stdout.buffer.write(line)
-            sys.stdout.buffer.flush()
+            write_bare(line.decode())

@@ -242,6 +242,8 @@ async def has_returned(attempt: "asyncio.Task[None]") -> bool:
         if not attempt.done():
             attempt.cancel()
             await asyncio.wait([attempt])
+        if not attempt.cancelled():
+            attempt.exception()  # if its owner has been cancelled, nobody is left to read that
     if attempt.cancelled():
         return False
     attempt.result()
