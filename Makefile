@@ -20,7 +20,7 @@ export VLLM_HOST_IP := 127.0.0.1
 export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve serve-djl lint docs bench fuzz fuzz-adapters soak test test-main test-long \
+.PHONY: install serve serve-djl lint docs bench fuzz fuzz-adapters soak test test-long \
 	test-gpu-runner test-newest-transformers test-quick test-matrix test-families test-parallel test-gpu \
 	test-trtllm test-trtllm-gpu test-million-rows fuzz-sentence-models test-recipes \
 	test-coding-agents conformance
@@ -33,9 +33,7 @@ serve: $(VENV)/serve.ok
 serve-djl: $(VENV)/serve.ok $(DJL)
 	$(BIN)/python -m tests.support.djl properties/cpu $(PORT)
 
-test: test-main
-
-test-main: $(VENV)/vllm.ok $(DJL)
+test: $(VENV)/vllm.ok $(DJL)
 	$(BIN)/pytest -n $(JOBS) --dist loadgroup -m 'not long' $(ARGS)
 
 test-long: $(VENV)/vllm.ok $(DJL)

@@ -25,7 +25,7 @@ LONG, QUERY = "Norway has a long coast. " * 200, "What is the capital of Norway?
 WHERE = [
     deployment("native", "async", "torch"),
     deployment("djl", "async", "torch"),
-    deployment("native", "async", "vllm"),
+    deployment("native", "async", "vllm", long=True),
 ]
 
 

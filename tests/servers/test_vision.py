@@ -45,7 +45,7 @@ def with_a_picture_in_the_third_turn(adapter):
         deployment("native", "async", "torch"),
         deployment("djl", "dynamic", "torch", long=True),
         deployment("native", "async", "vllm", long=True),
-        deployment("djl", "rolling", "vllm"),
+        deployment("djl", "rolling", "vllm", long=True),
     ],
 )
 def test_answers_equal_generates(smolvlm, tmp_path, where):

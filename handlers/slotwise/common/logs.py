@@ -79,12 +79,12 @@ def configure(as_json: bool = False, stream: TextIO | None = None) -> None:
     log.setLevel(logging.INFO)
 
 
-def write_bare(line: str) -> None:
+def write_bare(line: bytes) -> None:
     """Write a line that has no level in front of it where the log goes, past any filter."""
     for handler in log.handlers:
         if isinstance(handler, logging.StreamHandler):
-            handler.stream.write(line)
-            handler.flush()
+            handler.stream.buffer.write(line)
+            handler.stream.buffer.flush()
 
 
 def about_request(message: str, error: BaseException | None = None) -> None:

@@ -63,4 +63,4 @@ class EmbeddedMetrics:
         line = orjson.dumps({"_aws": metadata, "Service": self._name, **values}) + b"\n"
         # As bytes, because vLLM's server puts its process's name before each line of text.
         with contextlib.suppress(OSError):  # as for the log, a broken pipe stops nothing
-            write_bare(line.decode())
+            write_bare(line)
