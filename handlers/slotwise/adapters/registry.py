@@ -18,12 +18,12 @@ from pathlib import Path
 
 from slotwise.adapters.copies import Copies
 from slotwise.adapters.files import BadAdapterError, UnavailableError
+from slotwise.adapters.names import LORA_OFF, Names
 from slotwise.adapters.preparation import Preparer
 from slotwise.adapters.registration import AdapterState, Registration
 from slotwise.adapters.residency import Residency
 from slotwise.adapters.sources import Source, open_source
 from slotwise.common.checks import short_string
-from slotwise.common.context import Caller
 from slotwise.common.errors import EngineDeadError, LoadError, RequestError, show
 from slotwise.common.locks import KeyedLock
 from slotwise.common.logs import label, log
@@ -32,11 +32,7 @@ from slotwise.common.tasks import background
 from slotwise.common.types import Json
 from slotwise.protocol.dialect import UserCode
 from slotwise.protocol.engine import Engine
-from slotwise.protocol.jobs import AdapterChoice
 from slotwise.settings.model import Settings, find_adapters
-
-LORA_OFF = "LoRA is off; set option.enable_lora=true"
-_MAX_LISTED = 20
 
 
 class Registry:
@@ -55,7 +51,6 @@ class Registry:
     ) -> None:
         self._settings, self._copies = settings, copies
         self._preparer = Preparer(settings, engine, copies, load_code)
-        self._base_names = {"", "dummy", *settings.served_names}
         capacity = engine.info.adapter_capacity or settings.max_cpu_loras or settings.max_loras
         self.residency = Residency(engine, capacity, copies.delete)
         self.residency.on_load_ended = self._settle_fallback
@@ -64,6 +59,8 @@ class Registry:
         self.on_refused: Callable[[], None] = lambda: None
         self._changes = KeyedLock()
         self._starting = False
+        self._names = names = Names(settings, self.entries, self._changes)
+        self.is_base, self.resolve, self.names_for = names.is_base, names.resolve, names.names_for
 
     async def start(self) -> None:
         """Restore what an earlier worker had, or else register the model directory's adapters."""
@@ -116,58 +113,8 @@ class Registry:
         self._preparer.close()
         self._copies.close()
 
-    def is_base(self, name: str) -> bool:
-        return name in self._base_names
-
     def knows(self, name: str) -> bool:
         return name in self.entries
-
-    def resolve(self, choice: AdapterChoice, caller: Caller) -> Sequence[str]:
-        """Return the adapters' names, "" for the base model.
-
-        To a caller, an adapter outside its list is exactly like one that does not exist.
-        """
-        names: Sequence[str] = choice.names or ("",)
-        if not self._settings.peft_folder and choice.model and not self.is_base(choice.model):
-            names = self._with_model(choice.model, choice.names, caller)
-        for name in names:
-            if not caller.may_use(name):
-                if name:
-                    raise self._not_found(name)
-                raise RequestError("this caller may not use the base model; name an adapter", 403)
-        if self._settings.peft_folder:
-            return [name or self._settings.served_names[0] for name in names]
-        return names
-
-    def names_for(self, caller: Caller) -> list[str]:
-        """List the values of `model` that this caller may send."""
-        bases = self._settings.served_names if caller.may_use("") else []
-        sound = (name for name, entry in self.entries.items() if not entry.failure)
-        return list(dict.fromkeys((*bases, *filter(caller.may_use, sound))))
-
-    def _with_model(self, model: str, names: Sequence[str], caller: Caller) -> Sequence[str]:
-        if caller.may_use(model) and (model in self.entries or model in self._changes):
-            if set(names) - {model}:
-                raise RequestError(
-                    f"model names the adapter {show(model)} but the request also names "
-                    f"{show(', '.join(names))}",
-                    param="model",
-                )
-            return (model,)
-        if any(names) or not (self._settings.enable_lora or self._settings.in_vllm_server):
-            return names or ("",)
-        if self._settings.adapter_store:
-            return (model,)
-        raise self.unknown_model(model, caller)
-
-    def unknown_model(self, model: str, caller: Caller) -> RequestError:
-        known = ", ".join(self.names_for(caller)[:_MAX_LISTED]) or "none"
-        message = f"model {show(model)} is not served here; the names that may be sent are: {known}"
-        return RequestError(message, 404, "model")
-
-    def _not_found(self, name: str) -> RequestError:
-        why = "" if self._settings.enable_lora else f": {LORA_OFF}"
-        return RequestError(f"adapter {show(name)} is not registered{why}", 404, "adapter")
 
     async def hold(self, name: str) -> Registration:
         """Return the current registration of `name`, and keep its files until `release`."""
@@ -184,7 +131,7 @@ class Registry:
             await asyncio.shield(background(self._copy_again(name)))
         entry = self.entries.get(name)
         if entry is None:
-            raise self._not_found(name)
+            raise self._names.not_found(name)
         if entry.failure:
             raise copy.copy(entry.failure)
         entry.holds += 1
@@ -225,7 +172,7 @@ class Registry:
         async with self._changes.hold(name):
             old = self.entries.get(name)
             if old is None:
-                raise self._not_found(name)
+                raise self._names.not_found(name)
             if old.from_store:
                 raise RequestError(
                     f"adapter {show(name)} is in option.adapter_store; change it there"
@@ -246,7 +193,7 @@ class Registry:
     async def unregister(self, name: str) -> None:
         async with self._changes.hold(name):
             if name not in self.entries or self._settings.peft_folder:
-                raise self._not_found(name)
+                raise self._names.not_found(name)
             self.drop(self.entries[name])
             log.info("adapter %s unregistered", label(name))
 
@@ -284,7 +231,7 @@ class Registry:
             raise BadAdapterError(LORA_OFF)
         if self._settings.peft_folder:
             raise BadAdapterError("option.model_id is itself an adapter")
-        if short_string("name", entry.name) in self._base_names:
+        if self.is_base(short_string("name", entry.name)):
             raise BadAdapterError("that name means the base model")
         if not entry.pin:
             return

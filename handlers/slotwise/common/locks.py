@@ -11,7 +11,7 @@ class KeyedLock:
         self._locks: dict[str, asyncio.Lock] = {}
         self._users: Counter[str] = Counter()
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._locks
 
     @contextlib.asynccontextmanager

@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from slotwise.adapters.names import LORA_OFF
 from slotwise.adapters.registration import Registration
-from slotwise.adapters.registry import LORA_OFF
 from slotwise.adapters.sources import is_remote
 from slotwise.common.checks import integer, mapping, short_string, string
 from slotwise.common.errors import RequestError, show
