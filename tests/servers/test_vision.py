@@ -42,7 +42,7 @@ def with_a_picture_in_the_third_turn(adapter):
 @pytest.mark.parametrize(
     "where",
     [
-        deployment("native", "async", "torch"),
+        deployment("native", "async", "torch", long=True),
         deployment("djl", "dynamic", "torch", long=True),
         deployment("native", "async", "vllm", long=True),
         deployment("djl", "rolling", "vllm", long=True),
