@@ -88,15 +88,25 @@ def _slotwise(folder: Path, model: Path, engine: str, **switches: bool) -> Serve
     return Server(folder, "native")
 
 
-def run(folder: Path, rounds: int) -> None:
-    model, servers, baselines = models.build(folder / "tiny"), {}, {}
+def _pairs(
+    folder: Path, model: Path, without: str, **options: bool
+) -> tuple[dict[str, Server], dict[str, str]]:
+    """Start each engine with `options` and with the defaults. Also name each one's baseline."""
+    servers, baselines = {}, {}
     for engine, label in ENGINES.items():
-        fair, unfair = f"Slotwise on {label}", f"Slotwise on {label}, no scheduler"
-        servers[unfair] = _slotwise(folder, model, engine, fair_scheduling=False)
-        servers[fair] = _slotwise(folder, model, engine)
-        baselines.update({unfair: unfair, fair: unfair})
+        usual, baseline = f"Slotwise on {label}", f"Slotwise on {label}, {without}"
+        servers[baseline] = _slotwise(folder, model, engine, **options)
+        servers[usual] = _slotwise(folder, model, engine)
+        baselines.update({baseline: baseline, usual: baseline})
+    return servers, baselines
+
+
+def run(folder: Path, rounds: int) -> None:
+    model = models.build(folder / "tiny")
+    servers, baselines = _pairs(folder, model, "no scheduler", fair_scheduling=False)
     flags = ("--max-num-seqs", str(BATCH), "--disable-uvicorn-access-log")
-    servers["vllm serve"], baselines["vllm serve"] = vllm_serve(model, folder, *flags), unfair
+    servers["vllm serve"] = vllm_serve(model, folder, *flags)
+    baselines["vllm serve"] = baselines["Slotwise on vLLM"]
     with all_ready(servers.values()):
         contenders = {name: functools.partial(_throughput, s) for name, s in servers.items()}
         alternate(contenders, 1)  # to warm up
@@ -113,12 +123,8 @@ def run(folder: Path, rounds: int) -> None:
 
 def pausing(folder: Path, rounds: int) -> None:
     """Measure the wait behind long sequences alone, with pausing on and off."""
-    model, servers, baselines = models.build(folder / "tiny"), {}, {}
-    for engine, label in ENGINES.items():
-        on, off = f"Slotwise on {label}", f"Slotwise on {label}, no pausing"
-        servers[off] = _slotwise(folder, model, engine, pause_sequences=False)
-        servers[on] = _slotwise(folder, model, engine)
-        baselines.update({off: off, on: off})
+    model = models.build(folder / "tiny")
+    servers, baselines = _pairs(folder, model, "no pausing", pause_sequences=False)
     with all_ready(servers.values()):
         waits = {name: _wait_behind_long(server) for name, server in servers.items()}
         contenders = {name: functools.partial(_throughput, s) for name, s in servers.items()}

@@ -58,21 +58,21 @@ class _Message(_Item):
     content: _Content
 
 
-class _FunctionCall(_Item):
-    types = ("function_call",)
-
+class _Call(_Item):
     call_id: str
     name: str
     namespace: str | None = None
+
+
+class _FunctionCall(_Call):
+    types = ("function_call",)
+
     arguments: str
 
 
-class _CustomCall(_Item):
+class _CustomCall(_Call):
     types = ("custom_tool_call",)
 
-    call_id: str
-    name: str
-    namespace: str | None = None
     input: str
 
     @property
