@@ -257,6 +257,6 @@ def test_a_penalty_on_embeddings_never_sees_another_requests_tokens(server, tiny
     body = {"prompt": "", "prompt_embeds": wire_tensor(models.embeddings(tiny.base, "Hi"))}
     refused = post(server, {**body, "repetition_penalty": 1.2})
     assert (
-        refused.status == 400 and "repetition_penalty is refused with prompt_emb" in refused.error
+        refused.status == 400 and "repetition_penalty is refused with embeddings" in refused.error
     )
     assert post(server, {**body, "repetition_penalty": 1}).status == 200
