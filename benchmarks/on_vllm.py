@@ -24,12 +24,14 @@ _FIXED = {"temperature": 0, "ignore_eos": True}
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 _TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": _CITY}}]
 _COST = "front_us_per_token"
+_SEEDS = itertools.count(REQUESTS)
 
 
 class Load(NamedTuple):
     path: str
-    bodies: list[Json]
+    bodies: list[Json] | Callable[[], list[Json]]  # a function makes new ones for each round
     tokens: int = TOKENS_OUT  # in each reply
+    streams: int = STREAMS
 
 
 def completions(**more: object) -> Load:
@@ -49,16 +51,33 @@ def short_chats(**more: object) -> Load:
     return Load("/v1/chat/completions", chats)
 
 
-def long_chats() -> Load:
-    """Nineteen turns, 2,000 tokens in all. Chats repeat, so that the engine has them cached."""
+def _chat(turns: list[str]) -> Json:
+    roles = itertools.cycle(("user", "assistant"))
+    messages = [{"role": role, "content": text} for role, text in zip(roles, turns, strict=False)]
+    return {"messages": messages, "max_tokens": 8, "stream": True, **_FIXED}
 
-    def turns(seed: int) -> list[Json]:
-        roles = zip(range(19), itertools.cycle(("user", "assistant")))
-        return [{"role": role, "content": words(100, 100 * seed + at)} for at, role in roles]
 
-    fixed = {"max_tokens": 8, "stream": True, **_FIXED}
-    chats = [{"messages": turns(seed % 32), **fixed} for seed in range(REQUESTS)]
-    return Load("/v1/chat/completions", chats, tokens=8)
+def _new_turns(count: int, length: int) -> list[str]:
+    return [words(length, next(_SEEDS)) for _ in range(count)]
+
+
+def unseen_chats() -> Load:
+    """Nineteen turns, 2,000 tokens in all. No server is ever sent the same turn twice."""
+
+    def bodies() -> list[Json]:
+        return [_chat(_new_turns(19, 100)) for _ in range(REQUESTS)]
+
+    return Load("/v1/chat/completions", bodies, tokens=8)
+
+
+def growing_chats() -> Load:
+    """Four agents each send their history 32 times, as it grows from 4,000 tokens to 8,000."""
+
+    def bodies() -> list[Json]:
+        chats = [_new_turns(19, 205) + _new_turns(62, 60) for _ in range(4)]
+        return [_chat(turns[: 19 + 2 * sent]) for sent in range(32) for turns in chats]
+
+    return Load("/v1/chat/completions", bodies, tokens=8, streams=4)
 
 
 def _run(server: Server, load: Load) -> Figures:
@@ -67,7 +86,8 @@ def _run(server: Server, load: Load) -> Figures:
         job["logprobs"] = 0 if load.path == "/invocations" else None
         return dict(server.http.post("/load", json=job).json())
     path = "/invocations" if server.host == "djl" else load.path
-    seen = drive(server.port, load.bodies, STREAMS, path)
+    bodies = load.bodies() if callable(load.bodies) else load.bodies
+    seen = drive(server.port, bodies, load.streams, path)
     return {
         "tokens_per_second": REQUESTS * load.tokens / seen.seconds,
         "ttft_ms": statistics.median(seen.first_bytes) * 1000,
@@ -170,7 +190,8 @@ def chats(folder: Path, rounds: int) -> None:
         "Slotwise": vllm_servers.handler(folder / "ours", model, "native", "async", **options),
     }
     loads = {
-        "2,000-token chats": long_chats(),
+        "a growing chat": growing_chats(),
+        "unseen long chats": unseen_chats(),
         "chats": short_chats(),
         "chats with a tool parser": short_chats(tools=_TOOLS, tool_choice="auto"),
     }

@@ -15,7 +15,7 @@ from tests.support.servers import VLLM_ON_CPU, Server, vllm_serve, write_model_d
 STREAMS = 64
 RUST_FRONT_END = djl.ROOT / ".components" / "vllm-rs"
 OPTIONS = {name: value for name, value in VLLM_ON_CPU.items() if name != "llm_engine"}
-_SIZES = {"max_model_len": 4096, "max_num_batched_tokens": 4096, "kv_cache_memory_bytes": 160 << 20}
+_SIZES = {"max_model_len": 8448, "max_num_batched_tokens": 4096, "kv_cache_memory_bytes": 160 << 20}
 # SmolLM2's own template, but it prints tools.
 _TEMPLATE = (
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -28,7 +28,7 @@ def build_model(folder: Path) -> Path:
     """Build two layers under SmolLM2's vocabulary, so that the front end has real work."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(smol())
     tokenizer.chat_template = _TEMPLATE
-    model = models.build(folder, vocab_size=len(tokenizer), max_position_embeddings=4096)
+    model = models.build(folder, vocab_size=len(tokenizer), max_position_embeddings=8448)
     tokenizer.save_pretrained(model)
     return Path(model)
 

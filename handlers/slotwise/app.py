@@ -116,7 +116,10 @@ async def start(
     gc.collect()
     gc.freeze()
     atexit.register(gc.unfreeze)  # or native libraries report their objects as leaked
-    # While a thread reads a large body, the event loop waits this long after each system call.
-    sys.setswitchinterval(0.001)
+    # By default, decoding one body of many lists would start several full collections.
+    gc.set_threshold(50_000)
+    # While a thread reads a large body, the event loop waits this long for the GIL after each
+    # system call, and the torch engine after each operation.
+    sys.setswitchinterval(0.0002)
     log.info("ready in %.1f s", time.monotonic() - began)
     return service

@@ -82,3 +82,16 @@ async def test_whatever_work_raises_is_an_ordinary_error_to_its_caller(pool, kin
 
     with pytest.raises(RuntimeError, match=kind.__name__):
         await pool.lane(1, 1).run("a", fail)
+
+
+async def test_a_large_requests_next_step_goes_before_the_first_steps_that_wait(monkeypatch):
+    monkeypatch.setattr("slotwise.common.machine.cores", lambda: 2)
+    order = []
+
+    async def request(name):
+        for step in ("decode", "parse"):
+            await narrow.sized(2_600_000).run("a", order.append, (name, step))
+
+    with contextlib.closing(FairPool()) as narrow:
+        await asyncio.gather(*map(request, range(8)))
+    assert order.index((0, "parse")) < order.index((3, "decode"))

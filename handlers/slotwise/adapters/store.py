@@ -17,6 +17,7 @@ import asyncio
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,7 @@ from slotwise.settings.model import Settings
 _NAME = re.compile(r"\w[\w.@+=-]{0,127}")  # no slash and no leading dot, so it stays in the store
 _MISS_SECONDS = 10.0
 _MOST_MISSES = 4096
+_DELAY_SECONDS = 0.1  # of a miss, for each other one of its tenant's that is being delayed
 _SETTLE_SECONDS = 1.0
 _REFRESHER = "(refresh)"  # the tenant that pays for the look-ups which no request waits for
 _Found = tuple[str, Source, str]  # a src, its source and its version
@@ -60,6 +62,7 @@ class AdapterStore:
             self._location = str(self._roots[0])
         self._cached: dict[str, None] = {}  # least recently used first
         self._misses: dict[str, float] = {}  # when each is forgotten, soonest first
+        self._delayed: Counter[str] = Counter()  # each tenant's requests that have just missed
         self._device: int | None = None  # of a local store, when it last had files
         self._fetches: dict[str, _Fetch] = {}
         self._refreshes: dict[str, asyncio.Task[None]] = {}
@@ -76,9 +79,22 @@ class AdapterStore:
         """Like `Registry.hold`, but look in the store for a name that is not registered."""
         while not self._registry.knows(name) and self._may_exist(name):
             await self._wait_for_fetch(name, tenant)
+            if not self._registry.knows(name):
+                await self._delay_miss(tenant)
         if name in self._cached:
             self._cached[name] = self._cached.pop(name)
         return await self._registry.hold(name)
+
+    async def _delay_miss(self, tenant: str) -> None:
+        """Slow a tenant that invents many names at once, since each costs look-ups."""
+        others = self._delayed[tenant]
+        self._delayed[tenant] += 1
+        try:
+            await asyncio.sleep(min(others * _DELAY_SECONDS + 0.005, 1.0))
+        finally:
+            self._delayed[tenant] -= 1
+            if not self._delayed[tenant]:
+                del self._delayed[tenant]
 
     async def _wait_for_fetch(self, name: str, tenant: str) -> None:
         if name not in self._fetches:

@@ -9,10 +9,14 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from slotwise.common import limits
 from slotwise.common.errors import RequestError, show
+from slotwise.common.turns import give_way
 
 Check = Callable[[str, Any], Any]
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+
+_CONTAINERS = (dict, list)
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 def wrong(name: str, expected: str, value: object) -> RequestError:
@@ -48,15 +52,23 @@ def structure(value: Any) -> Any:
 
 
 def check_nesting(value: Any) -> None:
-    level = [value]
+    level = [value] if isinstance(value, _CONTAINERS) else []
     for _ in range(limits.NESTING + 1):
-        level = [item for item in level if isinstance(item, dict | list)]
         if not level:
             return
-        level = [
-            child for item in level for child in (item.values() if isinstance(item, dict) else item)
-        ]
-    raise RequestError(f"the JSON is nested more than {limits.NESTING} levels deep")
+        inner: list[Any] = []
+        for number, item in enumerate(level):
+            if number % 1024 == 1023:
+                give_way()
+            children = item.values() if isinstance(item, dict) else item
+            if not _SCALARS.issuperset(map(type, children)):
+                inner += [child for child in children if isinstance(child, _CONTAINERS)]
+        level = inner
+    raise too_deep()
+
+
+def too_deep() -> RequestError:
+    return RequestError(f"the JSON is nested more than {limits.NESTING} levels deep")
 
 
 def integer(low: int = INT64_MIN, high: int = INT64_MAX) -> Check:

@@ -13,9 +13,11 @@ from slotwise.dialects.fields import body_id, peek
 from slotwise.dialects.options import TIMEOUT
 from slotwise.protocol.dialect import RawRequest
 from slotwise.scheduling.lobby import SMALL_BYTES, Seat
-from slotwise.scheduling.pool import INLINE_BYTES
+from slotwise.scheduling.pool import INLINE_BYTES, FairPool
 from slotwise.wire.body import decode_body, split_lines
 from slotwise.wire.framing import JSON
+
+_JOINED_ON_LOOP_BYTES = 1 << 20  # a larger join releases the GIL
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +51,7 @@ def decode(raw: RawRequest) -> Body:
     return body_of(payload, len(raw.body))
 
 
-async def receive(raw: RawRequest, tenant: str, seat: Seat, max_bytes: int) -> None:
+async def receive(raw: RawRequest, tenant: str, seat: Seat, max_bytes: int, pool: FairPool) -> None:
     """Put the whole body in `raw`, and count a large one in the lobby as it arrives."""
     size = len(raw.body)
     if raw.upload:
@@ -61,7 +63,11 @@ async def receive(raw: RawRequest, tenant: str, seat: Seat, max_bytes: int) -> N
                 break
             if size > SMALL_BYTES:
                 seat.take(tenant, size)
-        raw.body, raw.upload = b"".join(parts), None
+        raw.upload = None
+        if size <= _JOINED_ON_LOOP_BYTES:
+            raw.body = b"".join(parts)
+        elif size <= max_bytes:
+            raw.body = await pool.sized(size).run(tenant, b"".join, parts)
     if size > max_bytes:
         raise RequestError(f"the body is larger than option.max_request_bytes={max_bytes}", 413)
     if size > INLINE_BYTES:

@@ -159,7 +159,9 @@ class Service:
         if raw.answer:
             return await self._let_host_answer(exchange, caller, raw.answer)
         self.dialects.follow_route_attribute(raw)
-        await bodies.receive(raw, tenant, seat, self.settings.max_request_bytes)
+        await bodies.receive(raw, tenant, seat, self.settings.max_request_bytes, self._pool)
+        assert exchange.task
+        self._pool.note_request(exchange.task, len(raw.body))
         if self._code.handle:
             seat.take(tenant, len(raw.body))
             if await self._user_handles(exchange):
@@ -280,6 +282,8 @@ class Service:
         if error is None:
             return None
         if isinstance(error, RequestError):
+            # Its frames form a cycle, which would hold the decoded body until a collection.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
             return error.for_caller(exchange.spellings)
         logs.about_request("unexpected failure", error)
         return RequestError(f"internal error: {describe(error)}", 500)

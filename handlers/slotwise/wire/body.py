@@ -9,9 +9,11 @@ import orjson
 from slotwise.common import limits
 from slotwise.common.checks import check_nesting
 from slotwise.common.errors import RequestError, show
+from slotwise.common.turns import give_way
 from slotwise.protocol.dialect import RawRequest
+from slotwise.wire import large_json
 from slotwise.wire.csv_body import read_csv
-from slotwise.wire.value_count import check_json
+from slotwise.wire.value_count import check_json, may_have_more_than
 
 _SEND_JSON = "send JSON with the header Content-Type: application/json"
 _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
@@ -105,7 +107,10 @@ def decode_body(raw: RawRequest) -> Any:
         return {"inputs": read_csv(_text(raw))}
     data = _utf8(raw)
     check_json(data)
+    give_way()
     try:
+        if may_have_more_than(data, b",", 4 * large_json.PIECE_MARKS):
+            return large_json.loads_in_pieces(data)
         value = orjson.loads(data)
     except orjson.JSONDecodeError as error:
         _text(raw)  # a wrong encoding is the better explanation
@@ -113,6 +118,7 @@ def decode_body(raw: RawRequest) -> Any:
         if error.lineno > 1 and error.colno == 1 and "after document" in error.msg:
             message += "; for one request a line, send Content-Type: application/jsonlines"
         raise RequestError(message) from None
+    give_way()
     if len(data) > 1 << 16 or data.count(b"[") + data.count(b"{") > limits.NESTING:
         check_nesting(value)
     return value

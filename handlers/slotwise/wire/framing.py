@@ -2,10 +2,12 @@
 
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import orjson
 
+from slotwise.common.turns import give_way, is_on_pool
 from slotwise.protocol.dialect import RawRequest
 
 JSON = "application/json"
@@ -13,6 +15,7 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity; this is vLLM's stand-in
 # Legal in JSON, but Python's and JavaScript's line splitters would cut a record at them.
 _LINE_BREAKS = [(c.encode(), b"\\u%04x" % ord(c)) for c in "\x85\u2028\u2029"]
 _READS_ONLY_SSE = ("openai/", "hf_hub/", "huggingface_hub", "aiperf")
+_PIECE_CHARACTERS = 1 << 18
 _spaced = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
@@ -31,6 +34,38 @@ def spaced(value: Any) -> bytes:
     """Write JSON as LMI does, with a blank after each comma and colon. Some clients match on it."""
     text = _spaced(value)
     return text.encode() if text.isascii() else _on_one_line(text.encode())
+
+
+def in_pieces(value: Any, encode: Callable[[Any], bytes]) -> bytes:
+    """Write a whole reply as `compact` or `spaced` does, without keeping the GIL for long."""
+    comma, colon = (b", ", b": ") if encode is spaced else (b",", b":")
+    pieces: list[bytes] = []
+
+    def write(value: Any, depth: int) -> None:
+        if isinstance(value, str) and len(value) > _PIECE_CHARACTERS:
+            pieces.append(b'"')
+            for start in range(0, len(value), _PIECE_CHARACTERS):
+                pieces.append(encode(value[start : start + _PIECE_CHARACTERS])[1:-1])
+                give_way()
+            pieces.append(b'"')
+        elif isinstance(value, dict) and value and depth:
+            for number, (key, item) in enumerate(value.items()):
+                pieces.extend((comma if number else b"{", encode(key), colon))
+                write(item, depth - 1)
+            pieces.append(b"}")
+        elif isinstance(value, list) and value and depth:
+            for number, item in enumerate(value):
+                pieces.append(comma if number else b"[")
+                write(item, depth - 1)
+            pieces.append(b"]")
+        else:
+            pieces.append(encode(value))
+            give_way()
+
+    if not is_on_pool():  # only a large reply is written there
+        return encode(value)
+    write(value, 3)  # as deep as the text of a choice
+    return b"".join(pieces)  # a large join releases the GIL
 
 
 def finite(logprob: float | None) -> float | None:
@@ -62,7 +97,7 @@ class Framing:
         return record
 
     def whole(self, data: bytes) -> bytes:
-        return data + self.ending if self.ending else data
+        return b"".join((data, self.ending)) if self.ending else data  # + would keep the GIL
 
     def done(self) -> bytes:
         """Close an OpenAI stream."""

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import orjson
 
 from slotwise.common.errors import RequestError
+from slotwise.common.turns import by_turns
 from slotwise.common.types import Json
 from slotwise.dialects.errors import flat_error
 from slotwise.dialects.lmi.styles import Style
 from slotwise.dialects.prompts import best_first
 from slotwise.protocol.events import Events, FinishReason, Output, Token, TopLogprobs
-from slotwise.wire.framing import Framing, compact, finite, spaced
+from slotwise.wire.framing import Framing, compact, finite, in_pieces, spaced
 
 _REASONS = {
     FinishReason.LENGTH: "length",
@@ -130,7 +131,7 @@ class LmiRenderer:
         if self.streams:
             return b""
         answers = []
-        for best, *others in best_first(outputs, self.wanted.keep, self.wanted.rank):
+        for best, *others in by_turns(best_first(outputs, self.wanted.keep, self.wanted.rank)):
             answer: Json = {"generated_text": self._text(best)}
             if self.wanted.details or others:
                 answer["details"] = self._details(best)
@@ -141,7 +142,7 @@ class LmiRenderer:
                 ]
             answers.append({**answer, **self._extra})
         as_array = self.wanted.listed or self._style.in_array
-        return self._framing.whole(spaced(answers if as_array else answers[0]))
+        return self._framing.whole(in_pieces(answers if as_array else answers[0], spaced))
 
     def error(self, error: RequestError) -> bytes:
         record = {**flat_error(error), "error_type": "generation"}

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from slotwise.common.checks import boolean, flag_or, integer, string
 from slotwise.common.errors import RequestError
+from slotwise.common.turns import by_turns
 from slotwise.common.types import Json
 from slotwise.dialects.base import WireRequest
 from slotwise.dialects.openai.shared import OpenAiDialect, OpenAiRenderer, ReplyOptions, position_of
@@ -98,7 +99,7 @@ class CompletionRenderer(OpenAiRenderer):
                 **self._ending(output, 0),
                 **self._about_prompt(output),
             }
-            for index, output in enumerate(kept)
+            for index, output in enumerate(by_turns(kept))
         ]
         return {"choices": choices}
 

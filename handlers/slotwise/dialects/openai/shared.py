@@ -13,7 +13,7 @@ from slotwise.dialects.base import Dialect, WireRequest
 from slotwise.dialects.errors import openai_error
 from slotwise.dialects.fields import Fields
 from slotwise.protocol.events import NO_TOKEN, FinishReason, Output, RankedLogprobs, Token
-from slotwise.wire.framing import Framing, compact, finite
+from slotwise.wire.framing import Framing, compact, finite, in_pieces
 
 _REASONS = {
     FinishReason.LENGTH: "length",
@@ -167,7 +167,7 @@ class OpenAiRenderer(ABC):
     def end(self, outputs: abc.Sequence[Output]) -> bytes:
         if not self.streams:
             body = {**self._head, **self._whole(outputs), "usage": usage(outputs)}
-            return self._framing.whole(compact(body))
+            return self._framing.whole(in_pieces(body, compact))
         if not self._options.usage_at_end:
             return self._framing.done()
         last = compact({**self._head, "choices": [], "usage": usage(outputs)})

@@ -20,6 +20,18 @@ def _count_infinity_as_nan(model: Any) -> None:
     model.compute_logits = compute
 
 
+def _count_by_maximum_on_v1(runner: Any) -> None:
+    """On a CPU, vLLM's count takes twice as long as choosing the token, and a maximum a seventh."""
+    bookkeeping = runner._bookkeeping_sync
+
+    def count(step: Any, sampled: Any, logits: Any, *others: Any) -> Any:
+        if logits is not None:  # it uses the logits only to count, and a maximum keeps any NaN
+            logits = logits.amax(1, keepdim=True).nan_to_num_(math.nan, math.nan, -math.inf)
+        return bookkeeping(step, sampled, logits, *others)
+
+    runner._bookkeeping_sync = count
+
+
 def _sum_by_request(counts: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     totals = counts.cumsum(0)[ends.long() - 1]
     return torch.diff(totals, prepend=totals.new_zeros(1))
@@ -61,8 +73,11 @@ def count_for_each_request(runner: Any) -> None:
     With speculation a request has a row of logits for each draft token. vLLM reads the counts as
     one row for each request, so it would miss the request that overflowed and blame a neighbour.
     """
+    is_v2 = compat.uses_gpu_runner(runner.vllm_config)
+    if runner.device.type == "cpu" and not (is_v2 or runner.speculative_config):
+        return _count_by_maximum_on_v1(runner)
     _count_infinity_as_nan(runner.get_model())
-    if runner.speculative_config and compat.uses_gpu_runner(runner.vllm_config):
+    if runner.speculative_config and is_v2:
         _count_drafts_on_v2(runner)
     elif runner.speculative_config:
         _count_drafts_on_v1(runner)

@@ -161,3 +161,5 @@ class Invoke:
                 return
             if not (buffer.chunks or buffer.done):
                 await waker.wait()
+            elif len(data) > _SEND_BYTES // 2:
+                await asyncio.sleep(0)  # with a quick reader, `send` never lets another task run
