@@ -75,8 +75,8 @@ def _long_array() -> bytes:
 
 def _stages(stored: Iterator[str]) -> dict[str, Stage]:
     """`stored` names the adapters in the store that no request has used yet."""
-    # Its unknown field is refused only once the body has been decoded.
-    values = _prompt(unknown=[[0.5] * 15] * 200_000)
+    # Just within the limit. Its unknown field is refused only once the body has been decoded.
+    values = _prompt(unknown=[[0.5] * 15] * 79_000)
     large_picture = Image.new("RGB", (5000, 5000), "red")
     return {
         "decoding": Stage(lambda: _echo(8000, 1), _repeated(values), 400),

@@ -17,7 +17,7 @@ from tests.support.local import until
 
 
 @pytest.mark.parametrize(
-    ("item", "words"), [(b"[],", "lists and objects"), (b"0,", "more than 4194304 values")]
+    ("item", "words"), [(b"[],", "lists and objects"), (b"0,", "more than 1200000 values")]
 )
 async def test_a_body_of_too_many_values_is_refused_before_they_are_built(local, item, words):
     body = b'{"inputs":"a","x":[' + item * ((63 << 20) // len(item)) + b"0]}"

@@ -34,7 +34,8 @@ def _upright_rgb(image: Any) -> Any:
         image = image.point(lambda value: value / 257).convert("L")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, _WHITE), image.convert("RGBA"))
-    rgb = image.convert("RGB")
+    rgb = image if image.mode == "RGB" else image.convert("RGB")
+    rgb.load()
     rgb.info.clear()  # vLLM would take an id in the metadata for the picture's hash
     return rgb
 

@@ -1,7 +1,7 @@
 """Fixed limits on one request. Each is far above real use and is checked before tokenising."""
 
 NESTING = 64
-JSON_VALUES = 1 << 22
+JSON_VALUES = 1_200_000  # the parser keeps the GIL for about 0.1 s for each million
 JSON_CONTAINERS = 1 << 18
 JSON_KEYS = 1 << 18
 FIELDS = 1024  # of the body, and of its `parameters`

@@ -187,7 +187,7 @@ class Lane:
             value = task.call(task)
         except BaseException as raised:
             error = raised
-            # A coroutine cannot raise StopIteration, and the others would cancel a task or the loop.
+            # A coroutine cannot raise StopIteration, and the others would end a task or the loop.
             if isinstance(raised, StopIteration) or not isinstance(raised, Exception):
                 error = RuntimeError(repr(raised))
         with contextlib.suppress(RuntimeError):  # the loop has closed

@@ -11,9 +11,8 @@ from slotwise.common.checks import check_nesting
 from slotwise.common.errors import RequestError, show
 from slotwise.common.turns import give_way
 from slotwise.protocol.dialect import RawRequest
-from slotwise.wire import large_json
 from slotwise.wire.csv_body import read_csv
-from slotwise.wire.value_count import check_json, may_have_more_than
+from slotwise.wire.value_count import check_json
 
 _SEND_JSON = "send JSON with the header Content-Type: application/json"
 _FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
@@ -109,8 +108,6 @@ def decode_body(raw: RawRequest) -> Any:
     check_json(data)
     give_way()
     try:
-        if may_have_more_than(data, b",", 4 * large_json.PIECE_MARKS):
-            return large_json.loads_in_pieces(data)
         value = orjson.loads(data)
     except orjson.JSONDecodeError as error:
         _text(raw)  # a wrong encoding is the better explanation

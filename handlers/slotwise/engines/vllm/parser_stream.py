@@ -67,6 +67,10 @@ class ParserStream:
         opening = getattr(self._tool_parser, "tool_call_start_token", None)
         has_tags = opening == _OPEN and request.tool_choice == "auto"
         self._tags = _Tags() if has_tags else None
+        # Hermes' parser passes on unchanged all that comes before a "<", but slowly.
+        is_hermes = type(self._tool_parser).__name__ == "Hermes2ProToolParser"
+        has_reasoning = getattr(self._streaming, "reasoning_parser", True)
+        self._is_plain_so_far = has_tags and is_hermes and not has_reasoning
         self._call_index: int | None = None
         self._text: list[str] = []
         self._ids: list[int] = []
@@ -77,6 +81,10 @@ class ParserStream:
     def feed(self, text: str, token_ids: list[int], is_last: bool) -> list[Piece]:
         self._text.append(text)
         self._ids += token_ids
+        if self._is_plain_so_far and "<" not in text:
+            self._content.append(text)
+            return [TextDelta(text), CallsEnd("", ())] if is_last else [TextDelta(text)]
+        self._is_plain_so_far = False
         reasoning, content, calls = self._delta(text, token_ids, is_last)
         pieces: list[Piece] = []
         if reasoning:
