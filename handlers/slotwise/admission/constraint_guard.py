@@ -12,6 +12,7 @@ Invariants:
 
 import hashlib
 import os
+import threading
 from collections.abc import Collection
 from pathlib import Path
 
@@ -51,10 +52,11 @@ class ConstraintGuard:
         self._libraries = libraries if hasattr(os, "fork") else ()
         self._verdicts: dict[bytes, str] = {}  # an LRU cache, the oldest first
         self._lane = pool.lane(2, 1)
-        # Each starts at its first trial, since importing xgrammar takes time and memory.
+        self._first_tenant: str | None = None
+        # Importing xgrammar takes time and memory, so the second starts only for a second tenant.
         variables = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         self.children = [Child(_TRIAL, *libraries, variables=variables) for _ in range(2)]
-        self._idle = self.children[::-1]
+        self._idle, self._taking = self.children[::-1], threading.Lock()
 
     async def check(self, constraint: Constraint, tenant: str) -> None:
         if constraint.kind == "json_object" or not self._libraries:
@@ -66,7 +68,9 @@ class ConstraintGuard:
         key = hashlib.sha256(line).digest()
         verdict = self._verdicts.pop(key, None)
         if verdict is None:
-            verdict = await self._lane.run(tenant, self._try, key, line)
+            self._first_tenant = self._first_tenant or tenant
+            needs_both = tenant != self._first_tenant
+            verdict = await self._lane.run(tenant, self._try, key, line, needs_both)
         self._verdicts[key] = verdict
         while len(self._verdicts) > _REMEMBERED:
             del self._verdicts[next(iter(list(self._verdicts)))]
@@ -75,10 +79,13 @@ class ConstraintGuard:
                 f"{constraint.source} is refused: {verdict}", param=constraint.source
             )
 
-    def _try(self, key: bytes, line: bytes) -> str:
+    def _try(self, key: bytes, line: bytes, needs_both: bool) -> str:
         if (known := self._verdicts.get(key)) is not None:  # another request has waited for it too
             return known
-        child = self._idle.pop()
+        with self._taking:
+            child = self._idle.pop()
+            for spare in self._idle if needs_both else ():
+                spare.start()
         try:
             for _ in range(2):
                 try:
@@ -89,7 +96,8 @@ class ConstraintGuard:
                     self._verdicts[key] = verdict  # even if the caller has left
                     return verdict
         finally:
-            self._idle.append(child)
+            with self._taking:
+                self._idle.append(child)
         raise RequestError("the process that checks constraints was lost; try again", 503)
 
     def close(self) -> None:

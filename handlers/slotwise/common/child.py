@@ -30,7 +30,7 @@ class Child:
     def is_running(self) -> bool:
         return self.process is not None and self.process.poll() is None
 
-    def ask(self, line: bytes, seconds: float) -> bytes:
+    def start(self) -> None:
         if not self.is_running:
             self.close()
             self.process = subprocess.Popen(
@@ -42,6 +42,9 @@ class Child:
                 env={**os.environ, **self._variables},
                 start_new_session=True,  # so that `close` also reaches its own children
             )
+
+    def ask(self, line: bytes, seconds: float) -> bytes:
+        self.start()
         process = self.process
         assert process
         try:

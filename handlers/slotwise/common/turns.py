@@ -7,6 +7,8 @@ from typing import TypeVar
 T = TypeVar("T")
 
 BETWEEN_PIECES: ContextVar[Callable[[], None] | None] = ContextVar("slotwise_turn", default=None)
+# The large work that has begun. An engine in this process leaves a core to each.
+LARGE_WORK: set[object] = set()
 
 
 def give_way() -> None:

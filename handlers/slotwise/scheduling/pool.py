@@ -28,7 +28,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 from slotwise.common import machine
-from slotwise.common.turns import BETWEEN_PIECES
+from slotwise.common.turns import BETWEEN_PIECES, LARGE_WORK
 
 T = TypeVar("T")
 
@@ -56,30 +56,30 @@ class _Task:
 @dataclass(slots=True)
 class _Share:
     seconds: float
+    unrested: float = 0.0  # seconds of work since its last rest
     running: int = 0
     waiting: deque[_Task] = field(default_factory=deque)
 
 
 class _Rests:
-    """Decides when large work rests. Threads race on `_worked`, which is only an estimate."""
+    """Decides when large work rests. Threads race on `unrested`, which is only an estimate."""
 
     def __init__(self) -> None:
         self.newest: tuple[asyncio.Task[Any], float] | None = None  # a small request, and its start
-        self._worked = 0.0  # seconds since the last rest
 
     def _is_wanted(self) -> bool:
         newest = self.newest
         return bool(newest and not newest[0].done() and time.monotonic() - newest[1] < _NEW_SECONDS)
 
-    def after(self, seconds: float, request: int) -> None:
+    def after(self, seconds: float, request: int, share: _Share) -> None:
         """Count a piece of a request's work, and rest if that is due."""
         if self.newest and id(self.newest[0]) == request:  # a small file may have many pixels
             return
-        self._worked = min(self._worked + seconds, _NEW_SECONDS)
-        if self._worked > _TURN_SECONDS:
-            while self._worked > 0 and self._is_wanted():
+        share.unrested = min(share.unrested + seconds, _NEW_SECONDS)
+        if share.unrested > _TURN_SECONDS:
+            while share.unrested > 0 and self._is_wanted():
                 time.sleep(0.005)
-                self._worked -= 0.005
+                share.unrested -= 0.005
 
 
 class Lane:
@@ -196,15 +196,19 @@ class Lane:
     def _call(self, function: Callable[..., T], arguments: tuple[Any, ...], task: _Task) -> T:
         BETWEEN_PIECES.set(functools.partial(self._between_pieces, task))
         task.piece_began = time.monotonic()
+        if self._rests:
+            LARGE_WORK.add(task)
         try:
             return function(*arguments)
         finally:
             BETWEEN_PIECES.set(None)  # it makes a cycle with the task, which holds the whole body
+            LARGE_WORK.discard(task)
             self._rest(task)
 
     def _rest(self, task: _Task) -> None:
         if self._rests:
-            self._rests.after(time.monotonic() - task.piece_began, task.request)
+            seconds = time.monotonic() - task.piece_began
+            self._rests.after(seconds, task.request, self._shares[task.tenant])
             task.piece_began = time.monotonic()
 
     def _between_pieces(self, task: _Task) -> None:

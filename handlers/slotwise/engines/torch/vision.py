@@ -24,7 +24,6 @@ from slotwise.settings.refusals import most_pictures
 
 _USE_VLLM = "use the vllm engine"
 _UNLIMITED = 1 << 20
-_READY_COPIES = 3  # of the processor. Making one later would keep the GIL for tenths of a second
 
 
 class _PictureRenderer:
@@ -32,8 +31,7 @@ class _PictureRenderer:
         self._processor = processor
         # A processor reconfigures its tokenizer on each call, so each thread needs a copy.
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        for _ in range(_READY_COPIES):
-            self._idle.put(copy.deepcopy(processor))
+        self._idle.put(copy.deepcopy(processor))
 
     def __call__(self, chat: Conversation, print_chat: PrintChat) -> RenderedChat:
         pictures, prompt = [part.image for part in chat.media], print_chat(chat)

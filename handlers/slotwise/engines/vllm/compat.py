@@ -19,7 +19,8 @@ from slotwise.common.errors import NotFiniteError
 from slotwise.common.logs import log
 from slotwise.protocol.engine import EngineLimits, Step
 
-TRIED = ((0, 23), (0, 26), (0, 28), (0, 31), (0, 32), (0, 33), (0, 35))  # see tools/matrix.py
+# See tools/matrix.py.
+TRIED = ((0, 23), (0, 26), (0, 28), (0, 31), (0, 32), (0, 33), (0, 35), (0, 36))
 NEWEST_TRIED = TRIED[-1]
 WORKER_EXTENSION = "slotwise.engines.vllm.worker.Extension"
 USERS_EXTENSION_VARIABLE = "SLOTWISE_VLLM_WORKER_EXTENSION"
