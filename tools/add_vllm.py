@@ -7,6 +7,7 @@ on PYTHONPATH, `import vllm` finds that release.
 
 import compileall
 import contextlib
+import email
 import importlib.util
 import shutil
 import subprocess
@@ -15,6 +16,8 @@ import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+
+_NEWER_REQUIREMENTS = ("meteorjson",)  # what later releases import, and the CPU build lacks
 
 
 @contextlib.contextmanager
@@ -32,6 +35,11 @@ def unpack_official_source(version: str, folder: Path) -> None:
         names = [name for name in archive.namelist() if name.startswith("vllm/")]
         source = [name for name in names if not name.endswith((".so", "/vllm-rs"))]
         archive.extractall(folder, source)
+        (metadata,) = (name for name in archive.namelist() if name.endswith(".dist-info/METADATA"))
+        requirements = email.message_from_bytes(archive.read(metadata)).get_all("Requires-Dist", [])
+    if added := [line for line in requirements if line.startswith(_NEWER_REQUIREMENTS)]:
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+        subprocess.run([*pip, "--target", str(folder), *added], check=True)
 
 
 def link_cpu_kernels(folder: Path) -> None:

@@ -54,7 +54,8 @@ def run_tests(release: Release) -> str:
     if release.torch:
         # For a logits processor or n-gram speculation, these releases choose the other runner.
         tests = ["tests/engines", "-k", "not speculation"]
-    path = os.pathsep.join(map(str, [Path("tests/gpu_runner").resolve(), *folders]))
+    own = [Path(name).resolve() for name in ("tests/gpu_runner", "handlers")]
+    path = os.pathsep.join(map(str, [*own, *folders]))
     command = [str(python), "-m", "pytest", *tests, "-m", "gpu_runner", f"--junitxml={report}"]
     subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, check=False)
     cases = list(ElementTree.parse(report).iter("testcase"))

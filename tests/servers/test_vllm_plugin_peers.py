@@ -19,7 +19,8 @@ CLIP = Path(__file__).parents[1] / "support" / "hello.wav"  # spoken by eSpeak N
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
 TEMPLATE = (
     "{{ greeting }}{{ tools | tojson if tools }}"
-    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ m.tool_calls | length }}{% endfor %}"
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{% endfor %}"
     "{{ '[go]' if add_generation_prompt }}"
 )
 
@@ -60,14 +61,44 @@ def pair(tiny, tmp_path_factory):
         yield servers
 
 
+def is_listed(body):
+    """Say whether docs/migration.md gives a reason for the replies to this body to differ."""
+    return (
+        body.get("model") in ("a", "b", "other")  # /invocations of vLLM ignores it
+        or body.get("add_generation_prompt") is False  # the reply's role
+        or ("structured_outputs" in body and "messages" in body)  # the second end token
+    )
+
+
+def line_numbers(report):
+    spans = re.findall(r"(\d+)(?:-(\d+))?", " ".join(re.findall(r"\.jsonl:(.*)", report)))
+    return {n for first, last in spans for n in range(int(first), int(last or first) + 1)}
+
+
 def test_vllms_traffic_replays(pair, run, tmp_path):
     plain, plugged = pair
     requests = tmp_path / "requests.jsonl"
-    requests.write_text("\n".join(map(json.dumps, vllm_traffic.ANSWERED + vllm_traffic.REFUSED)))
+    bodies = vllm_traffic.ANSWERED + vllm_traffic.REFUSED
+    requests.write_text("\n".join(map(json.dumps, bodies)))
     replay = run("replay", requests, plugged.url, "--against", plain.url)
-    assert replay.code == 0, replay.out
-    assert len(vllm_traffic.ANSWERED) >= 100
-    assert re.search(rf"not compared: {len(vllm_traffic.REFUSED)}\b", replay.out), replay.out
+    differing = line_numbers(replay.out.partition("Refused by both")[0])
+    assert differing <= {n for n, body in enumerate(bodies, 1) if is_listed(body)}, replay.out
+    same = re.search(r"The same:\s+(\d+)", replay.out)
+    assert int(same[1]) >= 100, replay.out
+
+
+def test_the_differences_are_those_that_the_migration_page_lists(pair):
+    plain, plugged = pair
+    for body in filter(is_listed, vllm_traffic.ANSWERED):
+        if not body.get("stream"):
+            path = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
+            theirs = post(plain, body, path=path).json["choices"][0]
+            ours = post(plugged, body).json["choices"][0]
+            assert ours["finish_reason"] == theirs["finish_reason"]
+            assert ours.get("text") == theirs.get("text")
+            assert ours.get("message", {}).get("content") == theirs.get("message", {}).get(
+                "content"
+            )
 
 
 def test_the_template_the_root_path_and_middleware_keep_their_meaning(pair):
@@ -75,7 +106,7 @@ def test_the_template_the_root_path_and_middleware_keep_their_meaning(pair):
     for server in pair:
         for path in ("/tokenize", "/p/tokenize"):
             answer = post(server, chat, path=path)
-            assert bytes(answer.json["tokens"]) == b"[user]Hi0[go]"
+            assert bytes(answer.json["tokens"]) == b"[user]Hi[go]"
             assert answer.headers["x-stamp"] == "seen"
         assert server.http.get("/ping").status_code == 200
     assert "slotwise_" in pair[1].http.get("/metrics").text

@@ -105,7 +105,8 @@ def zero_new_blocks(runner: Any) -> None:
     """
     if runner.kv_cache_config.needs_kv_cache_zeroing:
         return
-    block_sizes = [one.kv_cache_spec.block_size for one in runner.kv_cache_config.kv_cache_groups]
+    groups = runner.kv_cache_config.kv_cache_groups  # from 0.36, a group has the size itself
+    block_sizes = [getattr(group, "kv_cache_spec", group).block_size for group in groups]
     if runner.device.type == "cpu" and not compat.uses_gpu_runner(runner.vllm_config):
         from slotwise.engines.vllm import cpu_runner
 
