@@ -180,14 +180,16 @@ class Shortcut:
 
     For each token, vLLM's output processor would build objects that Slotwise only takes apart.
     It still gets a sequence's first and last output and anything unusual, and its statistics are
-    kept up here. On a release that was not tried, it gets everything.
+    kept up here. On other releases, it gets everything.
     """
 
     def __init__(self, llm: Any) -> None:
         self._processor = processor = llm.output_processor
         self._followed: dict[str, tuple[Callable[[Step], None], int | None, Any]] = {}
         # With an interval, the processor holds tokens back, and these would overtake them.
-        self.is_on = version() in TRIED and llm.vllm_config.scheduler_config.stream_interval == 1
+        has_interval = llm.vllm_config.scheduler_config.stream_interval != 1
+        # From 0.36 an output's logprobs are found by its place in the batch, so none may leave it.
+        self.is_on = version() in TRIED and version() < (0, 36) and not has_interval
         if self.is_on:
             self._usual, processor.process_outputs = processor.process_outputs, self._process
             _decode_small_arrays_directly(llm.engine_core.decoder)
