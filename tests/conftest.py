@@ -1,7 +1,9 @@
+import atexit
 import importlib.util
 import os
 import shutil
 import sys
+import tempfile
 import types
 
 import hypothesis
@@ -16,6 +18,9 @@ os.environ.update({**djl.NO_CALLS_HOME, **servers.SMALL_MACHINE})
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 for _name in [name for name in os.environ if name.startswith(("OPTION_", "SERVING_", "HF_MODEL_"))]:
     del os.environ[_name]
+# The native host keeps its live changes there.
+os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="slotwise-state-")
+atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 

@@ -11,7 +11,9 @@ import time
 from collections.abc import Awaitable, Callable
 
 from slotwise import engines
+from slotwise.adapters import startup
 from slotwise.adapters.copies import Copies
+from slotwise.adapters.lasting import LastingChanges
 from slotwise.adapters.registry import Registry
 from slotwise.admission.generation_config import checked_defaults
 from slotwise.common.logs import log
@@ -69,11 +71,13 @@ async def start(
     files: Copies,
     is_restarted: bool = False,
     load_engine: Callable[[Settings], Awaitable[Engine]] | None = None,
+    lasting: LastingChanges | None = None,
 ) -> Service:
     """Load the model, on the event loop that will serve it.
 
     `is_restarted` means that the host starts another process if this one ends, as DJL does.
-    `load_engine` is for a host that has an engine of its own.
+    `load_engine` is for a host that has an engine of its own, and `lasting` for one that keeps
+    live changes to adapters.
     """
     began = time.monotonic()
     prepare_process(settings)
@@ -105,8 +109,9 @@ async def start(
         adapters: Registry = Registry(settings, engine, files, loader)
         code = loader.build(functions)
         await loader.announce_load(functions)
-        await adapters.start()
+        await startup.fill(adapters, settings, files, lasting)
         service = Service(settings, engine, dialects, adapters, code)
+        await service.start()
     except BaseException:
         await supervisor.close()
         raise

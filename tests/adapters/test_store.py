@@ -85,7 +85,7 @@ async def test_a_miss_is_a_404_that_is_remembered_briefly(stored, bucket, prefix
     async with stored() as service:
         assert [(await ask(service, "late")).status for _ in range(5)] == [404] * 5
         assert (await service.ask({"model": "late", "prompt": "x"})).status == 404
-        assert len(calls) == 2
+        assert len(calls) == 3  # for an alias, a folder and an archive
     async with stored(adapter_store_refresh=0.1) as service:
         assert (await ask(service, "late")).status == 404
         bucket.put_folder(f"{prefix}/late", tiny.a)

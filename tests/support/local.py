@@ -74,7 +74,7 @@ async def serving_for_real(model_dir):
 
 
 @contextlib.asynccontextmanager
-async def serving(model_dir, engine=None):
+async def serving(model_dir, engine=None, lasting=None):
     settings = load.for_native_host(model_dir, {})
     engine = engine or ScriptedEngine(settings.model)
     unused, load_engine = [engine], engines.load
@@ -88,7 +88,7 @@ async def serving(model_dir, engine=None):
         mock.patch("slotwise.engines.load", load_or_revive),
         mock.patch("slotwise.app.gc"),
     ):
-        service = await app.start(settings, Copies(os.getpid(), uuid.uuid4().hex))
+        service = await app.start(settings, Copies(os.getpid(), uuid.uuid4().hex), lasting=lasting)
     try:
         yield Local(service)
     finally:

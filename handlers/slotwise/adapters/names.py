@@ -3,6 +3,7 @@
 from collections.abc import Container, Mapping, Sequence
 
 from slotwise.adapters.registration import Registration
+from slotwise.adapters.splits import Alias
 from slotwise.common.context import Caller
 from slotwise.common.errors import RequestError, show
 from slotwise.protocol.jobs import AdapterChoice
@@ -14,14 +15,22 @@ _MAX_LISTED = 20
 
 class Names:
     def __init__(
-        self, settings: Settings, entries: Mapping[str, Registration], changes: Container[str]
+        self,
+        settings: Settings,
+        entries: Mapping[str, Registration],
+        aliases: Mapping[str, Alias],
+        changes: Container[str],
     ) -> None:
         """`changes` has the names whose registration is under way."""
         self._settings, self._entries, self._changes = settings, entries, changes
+        self._aliases = aliases
         self._base_names = {"", "dummy", *settings.served_names}
 
     def is_base(self, name: str) -> bool:
         return name in self._base_names
+
+    def exists(self, name: str) -> bool:
+        return name in self._entries or name in self._aliases
 
     def resolve(self, choice: AdapterChoice, caller: Caller) -> Sequence[str]:
         """Return the adapters' names, "" for the base model.
@@ -43,11 +52,12 @@ class Names:
     def names_for(self, caller: Caller) -> list[str]:
         """List the values of `model` that this caller may send."""
         bases = self._settings.served_names if caller.may_use("") else []
-        sound = (name for name, entry in self._entries.items() if not entry.failure)
+        sound = [name for name, entry in self._entries.items() if not entry.failure]
+        sound += [name for name, alias in self._aliases.items() if alias.split]
         return list(dict.fromkeys((*bases, *filter(caller.may_use, sound))))
 
     def _with_model(self, model: str, names: Sequence[str], caller: Caller) -> Sequence[str]:
-        if caller.may_use(model) and (model in self._entries or model in self._changes):
+        if caller.may_use(model) and (self.exists(model) or model in self._changes):
             if set(names) - {model}:
                 raise RequestError(
                     f"model names the adapter {show(model)} but the request also names "

@@ -8,16 +8,17 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from slotwise.adapters.checkpoint import Checkpoint
 from slotwise.adapters.copies import Copies
-from slotwise.adapters.files import BadAdapterError, UnavailableError
+from slotwise.adapters.files import CONFIG, BadAdapterError, UnavailableError
 from slotwise.adapters.own_tokens import check_vocabulary, own_end_tokens, own_template
 from slotwise.adapters.registration import AdapterState, Registration
-from slotwise.adapters.sources import Rules, Source
+from slotwise.adapters.sources import Folder, Rules, Source, open_source
+from slotwise.adapters.versions import version_of
 from slotwise.adapters.vetting import (
     other_base_warning,
     unused_code_warning,
@@ -46,8 +47,11 @@ class Preparer:
         self._ids = itertools.count(_FIRST_ID)
         self._downloads = ThreadPoolExecutor(DOWNLOADS + REFRESHES, "slotwise-download")
 
-    async def prepare(self, entry: Registration, source: Source | Path) -> None:
-        """`source` is a path if the private copy exists. Raise BadAdapterError if it is unsound."""
+    async def prepare(self, entry: Registration, source: Source | Path | None = None) -> None:
+        """Raise BadAdapterError if it is unsound.
+
+        `source` is a path if the private copy exists, and None for the entry's own files.
+        """
         pool = self._downloads if entry.is_fetched else None
         try:
             await asyncio.get_running_loop().run_in_executor(pool, self._prepare, entry, source)
@@ -68,20 +72,50 @@ class Preparer:
         allowed = self._settings.adapter_code
         return allowed == "all" or (allowed == "local" and not entry.is_fetched)
 
-    def _prepare(self, entry: Registration, source: Source | Path) -> None:
+    def _copy(self, entry: Registration, source: Source, roots: Sequence[Path] | None) -> Path:
+        most_bytes = self._settings.adapter_max_bytes if entry.is_fetched else math.inf
+        folder = self._copies.make(source, Rules(roots, most_bytes, self._runs_code(entry)))
+        try:
+            version, entry.config = version_of(folder), (folder / CONFIG).read_bytes()
+        except OSError as error:
+            self._copies.delete(folder)
+            raise UnavailableError(f"its copy cannot be read: {error.strerror}") from None
+        if entry.version not in ("", version):
+            self._copies.delete(folder)
+            raise BadAdapterError(f"its src now has the version {version}")
+        entry.version = version
+        return folder
+
+    def _copy_saved(self, entry: Registration, saved: Path) -> Path:
+        """The weights that the operator was told are serving must serve, or else none."""
+        try:
+            return self._copy(entry, Folder(saved), None)
+        except UnavailableError:
+            raise
+        except BadAdapterError:
+            log.warning("adapter %s: its saved copy is lost, so its src is read", label(entry.name))
+        try:
+            return self._copy(entry, open_source(entry.src), entry.roots)
+        except UnavailableError:
+            raise
+        except BadAdapterError as error:
+            lost = f"the saved copy of its version {entry.version} is lost"
+            raise BadAdapterError(f"{lost}, and {error}") from None
+
+    def _prepare(self, entry: Registration, source: Source | Path | None) -> None:
         if isinstance(source, Path):
             folder = source
+        elif entry.saved:
+            folder = self._copy_saved(entry, entry.saved)
         else:
-            most_bytes = self._settings.adapter_max_bytes if entry.is_fetched else math.inf
+            source = source or open_source(entry.src)
             entry.fingerprint = source.version() or ""
-            folder = self._copies.make(
-                source, Rules(entry.roots, most_bytes, self._runs_code(entry))
-            )
+            folder = self._copy(entry, source, entry.roots)
         # A new name and id each time, so that vLLM never reuses an old prefix cache or old weights.
         entry.adapter = Adapter(entry.name, f"slotwise-{folder.name}", next(self._ids), folder)
         try:
             entry.adapter = self._vetted(entry.adapter, is_trusted=not entry.is_fetched)
-            entry.bytes = sum(file.stat().st_size for file in folder.iterdir())
+            entry.size = sum(file.stat().st_size for file in folder.iterdir())
             if self._runs_code(entry):
                 entry.code = self._load_code(folder)
             elif (folder / "model.py").exists() and not self._settings.peft_folder:

@@ -66,9 +66,13 @@ class Registration:
     fingerprint: str = ""
     roots: abc.Sequence[Path] | None = None  # the folders that its links may lead into
     from_store: bool = False
+    version: str = ""  # known once it is copied. One that is set before then must be matched
+    config: bytes = b""  # as it came, since an engine may rewrite the private copy's
+    saved: Path | None = None  # its lasting copy; see `lasting.py`
+    is_restored: bool = False  # from a live change before this process began
     state: AdapterState = AdapterState.VETTING
     adapter: Adapter | None = None  # set once it has a private copy
-    bytes: int = 0  # of that copy
+    size: int = 0  # of that copy, in bytes
     code: UserCode | None = None
     reason: str | None = None  # why it is FAILED
     failure: RequestError | None = None  # the same, as its callers get it
@@ -91,6 +95,14 @@ class Registration:
         """Whether its files may be a tenant's own, which the operator has not looked at."""
         return self.from_store or is_remote(self.src)
 
+    def again(self) -> "Registration":
+        """Return a new registration of the same thing, to copy its files once more."""
+        new = Registration(self.name, self.src, self.pin, self.preload, self.fingerprint)
+        new.roots, new.from_store = self.roots, self.from_store
+        if self.saved:
+            new.version, new.saved, new.is_restored = self.version, self.saved, self.is_restored
+        return new
+
     def has_lost_its_copy(self) -> bool:
         if self.state is not AdapterState.UNLOADED or self.adapter is None:
             return False
@@ -99,9 +111,9 @@ class Registration:
 
     def as_record(self) -> Json:
         """One that has a private copy is tried again after a restart, even if it failed to load."""
-        record = {
-            key: getattr(self, key) for key in ("name", "src", "pin", "preload", "fingerprint")
-        }
+        keys = ("name", "src", "pin", "preload", "fingerprint")
+        record = {key: getattr(self, key) for key in keys}
+        record["version"] = self.version if self.adapter else ""
         copy_name = self.adapter.path.name if self.adapter else None
         verdict = self.reason if self.retry_at == math.inf else None
         return {**record, "copy": copy_name, "failure": verdict}

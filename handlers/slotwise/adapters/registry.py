@@ -18,21 +18,22 @@ from pathlib import Path
 
 from slotwise.adapters.copies import Copies
 from slotwise.adapters.files import BadAdapterError, UnavailableError
+from slotwise.adapters.lasting import LastingChanges
 from slotwise.adapters.names import LORA_OFF, Names
 from slotwise.adapters.preparation import Preparer
 from slotwise.adapters.registration import AdapterState, Registration
 from slotwise.adapters.residency import Residency
 from slotwise.adapters.sources import Source, open_source
+from slotwise.adapters.splits import Alias
 from slotwise.common.checks import short_string
 from slotwise.common.errors import EngineDeadError, LoadError, RequestError, show
 from slotwise.common.locks import KeyedLock
 from slotwise.common.logs import label, log
 from slotwise.common.s3 import S3Error
 from slotwise.common.tasks import background
-from slotwise.common.types import Json
 from slotwise.protocol.dialect import UserCode
 from slotwise.protocol.engine import Engine
-from slotwise.settings.model import Settings, find_adapters
+from slotwise.settings.model import Settings
 
 
 class Registry:
@@ -55,59 +56,32 @@ class Registry:
         self.residency = Residency(engine, capacity, copies.delete)
         self.residency.on_load_ended = self._settle_fallback
         self.entries: dict[str, Registration] = {}
+        self.aliases: dict[str, Alias] = {}  # kept by `aliases.py`
+        self.on_alias_removed: Callable[[str], None] = lambda name: None
         self.on_removed: Callable[[str], None] = lambda name: None
         self.on_refused: Callable[[], None] = lambda: None
         self._changes = KeyedLock()
-        self._starting = False
-        self._names = names = Names(settings, self.entries, self._changes)
+        self._starting = True
+        self._lasting: LastingChanges | None = None
+        self._saving = asyncio.Lock()
+        self._names = names = Names(settings, self.entries, self.aliases, self._changes)
+        self.exists = names.exists
         self.is_base, self.resolve, self.names_for = names.is_base, names.resolve, names.names_for
 
-    async def start(self) -> None:
-        """Restore what an earlier worker had, or else register the model directory's adapters."""
-        self._starting = True
-        if self._settings.peft_folder:
-            return await self._start_with_one(self._settings.peft_folder)
-        records = self._copies.open() if self._settings.enable_lora else None
-        if records is None:
-            for folder in find_adapters(self._settings.model_dir):
-                with contextlib.suppress(RequestError):
-                    await self.register(folder.name, str(folder), answered=True)
-            for name, src in self._settings.listed_adapters.items():
-                try:
-                    await self.register(name, src)
-                except RequestError as error:
-                    raise LoadError(f"--lora-modules is refused: {error.message}") from None
-        for record in records or ():
-            await self._restore(record)
-        self._starting = False
-        self._record()
-
-    async def _start_with_one(self, folder: Path) -> None:
-        """The adapter that option.model_id names takes the model's name, and cannot be changed."""
-        self._copies.open()
-        entry = Registration(self._settings.served_names[0], str(folder))
+    async def adopt(self, entry: Registration, private_copy: Path | None) -> None:
+        """Add an adapter at the start, without checking its options. A failure stays in it."""
         try:
-            await self._preparer.prepare(entry, open_source(entry.src))
-            await self._preload(entry)
-        except BadAdapterError as error:
-            raise LoadError(f"option.model_id is an adapter that is unusable: {error}") from None
-        self.entries[entry.name] = entry
-
-    async def _restore(self, record: Json) -> None:
-        copy_name, reason = record.pop("copy"), record.pop("failure")
-        entry = Registration(**record)
-        try:
-            if copy_name is None:
-                raise (
-                    BadAdapterError(reason) if reason else UnavailableError("it is not copied yet")
-                )
-            await self._preparer.prepare(entry, self._copies.path(copy_name))
+            await self._preparer.prepare(entry, private_copy)
             await self._preload(entry)
         except BadAdapterError as error:
             if entry.state is AdapterState.VETTING:
                 entry.fail(str(error), _may_pass(error))
         self.entries[entry.name] = entry
-        log.info("adapter %s restored", label(entry.name))
+
+    def end_start(self, lasting: LastingChanges | None) -> None:
+        """From now on, changes are live ones."""
+        self._starting, self._lasting = False, lasting
+        self._record()
 
     def close(self) -> None:
         self._preparer.close()
@@ -154,9 +128,11 @@ class Registry:
     ) -> None:
         async with self._changes.hold(name):
             old = self.entries.get(name)
-            if old and not (old.failure or old.from_store):
+            # A client may send its registrations again whenever the server has restarted.
+            is_repeat = old and old.is_restored and old.src == src
+            if old and not (old.failure or old.from_store or is_repeat):
                 raise RequestError(f"adapter {show(name)} is already registered", 409)
-            await self._install(Registration(name, src, pin, preload, roots=roots), answered)
+            await self.install(Registration(name, src, pin, preload, roots=roots), answered)
 
     async def update(
         self,
@@ -181,20 +157,31 @@ class Registry:
             preload = old.preload if preload is None else preload
             new = Registration(name, src or old.src, pin, preload, roots=roots)
             if old.failure or new.src != old.src or await _has_changed(old):
-                return await self._install(new, answered)
+                return await self.install(new, answered)
             try:
-                self._check_options(new)
-                old.pin, old.preload = pin, preload
+                async with self._saving:
+                    self._check_options(new)
+                    await self._save(LastingChanges.save, old, pin, preload)
+                    old.pin, old.preload = pin, preload
                 self._record()
                 await self._preload(old)
             except BadAdapterError as error:
-                raise RequestError(f"adapter {show(name)} was not updated: {error}") from None
+                status = 503 if _may_pass(error) else 400
+                raise RequestError(
+                    f"adapter {show(name)} was not updated: {error}", status
+                ) from None
 
     async def unregister(self, name: str) -> None:
         async with self._changes.hold(name):
             if name not in self.entries or self._settings.peft_folder:
                 raise self._names.not_found(name)
-            self.drop(self.entries[name])
+            entry = self.entries[name]
+            try:
+                if not entry.from_store:
+                    await self._save(LastingChanges.remove, name)
+            except UnavailableError as error:
+                raise RequestError(f"adapter {show(name)} was not removed: {error}", 503) from None
+            self.drop(self.entries.get(name, entry))
             log.info("adapter %s unregistered", label(name))
 
     def drop(self, entry: Registration) -> None:
@@ -244,12 +231,15 @@ class Registry:
                 f"{others + 1} pins would take all {slots} slots of option.max_loras"
             )
 
-    async def _install(self, entry: Registration, answered: bool) -> None:
+    async def install(self, entry: Registration, answered: bool) -> None:
         try:
             self._check_options(entry)
-            await self._preparer.prepare(entry, open_source(entry.src))
+            await self._preparer.prepare(entry)
             await self._preload(entry)
-            self._check_options(entry)  # another pin may have come in meanwhile
+            async with self._saving:
+                self._check_options(entry)  # another pin may have come in meanwhile
+                if not answered:
+                    await self._save(LastingChanges.save, entry, entry.pin, entry.preload)
         except EngineDeadError:  # not the adapter's fault, so nothing is recorded against it
             self._retire(entry)
             raise
@@ -263,19 +253,25 @@ class Registry:
     async def _install_again(self, old: Registration) -> None:
         async with self._changes.hold(old.name):
             if self.entries.get(old.name) is old:
-                new = Registration(old.name, old.src, old.pin, old.preload, roots=old.roots)
                 with contextlib.suppress(RequestError):
-                    await self._install(new, answered=True)
+                    await self.install(old.again(), answered=True)
+
+    async def _save(self, change: Callable[..., None], *arguments: object) -> None:
+        """Make a live change last, before it is made and answered."""
+        if self._lasting:
+            try:
+                await asyncio.to_thread(change, self._lasting, *arguments)
+            except (OSError, LoadError) as error:
+                advice = "XDG_STATE_HOME must name a folder that has room and can be written"
+                raise UnavailableError(f"the change was not saved: {error}; {advice}") from None
 
     def _refuse(self, entry: Registration, error: Exception) -> Registration:
         """Discard an unsound registration, and return a FAILED one that has no files."""
         if entry.state is AdapterState.VETTING:
             entry.fail(str(error))
-        refused = Registration(
-            entry.name, entry.src, fingerprint=entry.fingerprint, from_store=entry.from_store
-        )
-        if _may_pass(error):
-            refused.pin, refused.preload, refused.roots = entry.pin, entry.preload, entry.roots
+        refused = entry.again()
+        if not _may_pass(error):
+            refused.pin, refused.preload = False, True
         self._retire(entry)
         message = refused.fail(str(error), _may_pass(error)).message
         if (old := self.entries.get(entry.name)) and not old.failure:
@@ -294,13 +290,11 @@ class Registry:
             old = self.entries.get(name)
             if old is None or not old.has_lost_its_copy():
                 return
-            new = Registration(
-                name, old.src, old.pin, old.preload, roots=old.roots, from_store=old.from_store
-            )
+            new = old.again()
             try:
-                if not old.from_store and await _has_changed(old):
+                if not (old.from_store or old.saved) and await _has_changed(old):
                     raise BadAdapterError("its private copy is gone, and its src has changed since")
-                await self._preparer.prepare(new, open_source(new.src))
+                await self._preparer.prepare(new)
             except (UnavailableError, S3Error) as error:
                 raise RequestError(f"adapter {show(name)} was not fetched: {error}", 503) from None
             except BadAdapterError as error:

@@ -14,19 +14,23 @@ Invariants:
 """
 
 import asyncio
+import contextlib
 import os
 import re
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from slotwise.adapters import splits
 from slotwise.adapters.files import UnavailableError
 from slotwise.adapters.preparation import DOWNLOADS, REFRESHES
 from slotwise.adapters.registration import Registration
 from slotwise.adapters.registry import Registry
 from slotwise.adapters.sources import ARCHIVE, Source, is_remote, open_source
+from slotwise.common import s3
 from slotwise.common.errors import RequestError, describe, show
 from slotwise.common.logs import label, log
 from slotwise.common.s3 import S3Error
@@ -38,7 +42,7 @@ _MISS_SECONDS = 10.0
 _MOST_MISSES = 4096
 _DELAY_SECONDS = 0.1  # of a miss, for each other one of its tenant's that is being delayed
 _SETTLE_SECONDS = 1.0
-_REFRESHER = "(refresh)"  # the tenant that pays for the look-ups which no request waits for
+REFRESHER = "(refresh)"  # the tenant that pays for the look-ups which no request waits for
 _Found = tuple[str, Source, str]  # a src, its source and its version
 
 
@@ -47,6 +51,19 @@ class _Fetch:
     task: "asyncio.Task[None]"
     waiters: int = 0
     is_downloading: bool = False
+
+
+@contextlib.contextmanager
+def _as_refusal(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UnavailableError as error:
+        log.error("adapter %s was not fetched: %s", label(name), error)
+        message = f"adapter {show(name)} is unavailable: {error}"
+        raise RequestError(message, 503, "adapter") from None
+    except S3Error as error:
+        log.error("adapter %s was not fetched: %s", label(name), error)
+        raise RequestError("the adapter store cannot be read; the log says why", 503) from None
 
 
 class AdapterStore:
@@ -84,6 +101,32 @@ class AdapterStore:
         if name in self._cached:
             self._cached[name] = self._cached.pop(name)
         return await self._registry.hold(name)
+
+    def is_new(self, name: str) -> bool:
+        """Say whether a request for this name would start a look-up."""
+        is_known = self._registry.knows(name) or name in self._fetches
+        return not is_known and self._may_exist(name)
+
+    async def read_alias(self, name: str, tenant: str) -> bytes | None:
+        """Return the content of NAME.json, or None if the store has none."""
+        if not _NAME.fullmatch(name):
+            return None
+        with _as_refusal(name):
+            data: bytes | None = await self._on_thread(tenant, self._read_alias, name)
+        return data
+
+    def _read_alias(self, name: str) -> bytes | None:
+        location = f"{self._location}/{name}{splits.SUFFIX}"
+        if is_remote(location):
+            return s3.read_small(location, splits.MAX_BYTES + 1)
+        try:
+            path = Path(location).resolve()
+            is_inside = any(map(path.is_relative_to, self._roots or ()))
+            data = splits.read_file(path) if is_inside else None
+        except OSError as error:
+            raise UnavailableError(f"its file cannot be read: {error.strerror}") from None
+        self._check_mount()
+        return data
 
     async def _delay_miss(self, tenant: str) -> None:
         """Slow a tenant that invents many names at once, since each costs look-ups."""
@@ -160,21 +203,16 @@ class AdapterStore:
 
     async def _fetch(self, name: str, tenant: str) -> None:
         try:
-            found = await self._look_up_settled(name, tenant)
-            if found is None:
-                return self._remember_miss(name)
-            async with self._downloading:  # so that only so many are not counted yet
-                self._fetches[name].is_downloading = True
-                self._make_room()
-                await self._registry.put(self._new_entry(name, found[0]), found[1], replacing=None)
-                self._cached[name] = None
-        except UnavailableError as error:
-            log.error("adapter %s was not fetched: %s", label(name), error)
-            message = f"adapter {show(name)} is unavailable: {error}"
-            raise RequestError(message, 503, "adapter") from None
-        except S3Error as error:
-            log.error("adapter %s was not fetched: %s", label(name), error)
-            raise RequestError("the adapter store cannot be read; the log says why", 503) from None
+            with _as_refusal(name):
+                found = await self._look_up_settled(name, tenant)
+                if found is None:
+                    return self._remember_miss(name)
+                async with self._downloading:  # so that only so many are not counted yet
+                    self._fetches[name].is_downloading = True
+                    self._make_room()
+                    entry = self._new_entry(name, found[0])
+                    await self._registry.put(entry, found[1], replacing=None)
+                    self._cached[name] = None
         finally:
             if name in self._fetches and self._fetches[name].task is asyncio.current_task():
                 del self._fetches[name]
@@ -196,7 +234,7 @@ class AdapterStore:
 
     def _make_room(self) -> None:
         entries, settings = self._entries(), self._settings
-        count, size = len(entries), sum(entry.bytes for entry in entries)
+        count, size = len(entries), sum(entry.size for entry in entries)
         for entry in (*entries, None):
             if (
                 count < settings.adapter_store_max_adapters
@@ -207,7 +245,7 @@ class AdapterStore:
                 raise RequestError("the server is busy: every cached adapter is in use", 429)
             if not entry.holds:
                 self._registry.drop(entry)
-                count, size = count - 1, size - entry.bytes
+                count, size = count - 1, size - entry.size
 
     async def _keep_fresh(self) -> None:
         while True:
@@ -227,7 +265,7 @@ class AdapterStore:
     async def _refresh(self, old: Registration) -> None:
         if old.retired:
             return
-        found = await self._look_up(old.name, _REFRESHER)
+        found = await self._look_up(old.name, REFRESHER)
         if found is None:
             self._registry.drop(old)
             return
@@ -235,6 +273,6 @@ class AdapterStore:
         last_seen, old.seen_fingerprint = old.seen_fingerprint, version
         if version in (old.fingerprint, old.refused_fingerprint):
             return
-        if version == last_seen or not await self._on_thread(_REFRESHER, source.write_times):
+        if version == last_seen or not await self._on_thread(REFRESHER, source.write_times):
             async with self._replacing:
                 await self._registry.put(self._new_entry(old.name, src), source, replacing=old)

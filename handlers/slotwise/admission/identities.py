@@ -17,11 +17,11 @@ class Identities:
         return f"{label(context.id)}-{self._prefix}{next(self._numbers):x}"
 
     def cache_salt(self, context: RequestContext, given: str | None) -> str | None:
-        """A tenant that has no name is its adapter, and engines keep adapters' caches apart.
+        """A tenant that has no name is its alias or its adapter, whose cache engines keep apart.
 
         The caller's own salt is hashed too, so that it can never equal another tenant's.
         """
-        tenant = None if self._shares_cache else context.tenant
+        tenant = None if self._shares_cache else context.tenant or context.alias
         if not (tenant or given):
             return None
         return hashlib.sha256(ascii((tenant, given or None)).encode()).hexdigest()

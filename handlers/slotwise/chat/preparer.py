@@ -56,7 +56,11 @@ class ChatPreparer:
         # The template has already written the start token.
         text = self._printer(chat)
         context = CURRENT.get(None)
-        owner = ascii((context.tenant, context.tenant or context.adapter)) if context else ""
+        owner = (
+            ascii((context.tenant, context.tenant or context.alias or context.adapter))
+            if context
+            else ""
+        )
         return RenderedChat(self._encoder.encode(text, owner, chat.add_special_tokens))
 
     def _print(self, chat: Conversation) -> str:

@@ -178,3 +178,21 @@ def list_(target: Target, region: str | None = None, api_key: ApiKey = None) -> 
     rows = AdapterRoutes(target, api_key).rows() if is_server else _component_rows(target, region)
     for row in rows:
         typer.echo("\t".join(map(printable, row)))
+
+
+@app.command()
+def forget(
+    model_dir: Annotated[Path, typer.Argument(help="As it is given to slotwise serve.")],
+) -> None:
+    """Delete the live changes that the native host has kept for a model directory."""
+    from slotwise.adapters.lasting import LastingChanges
+
+    lasting = LastingChanges(model_dir.parent if model_dir.is_file() else model_dir)
+    try:
+        had_changes = lasting.forget()
+    except OSError as error:
+        raise LoadError(f"the changes were not deleted: {error}") from None
+    if had_changes:
+        typer.echo(f"Deleted the changes in {lasting.folder}. The next start is without them.")
+    else:
+        typer.echo(f"No changes are kept in {lasting.folder}.")

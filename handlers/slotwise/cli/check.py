@@ -89,12 +89,15 @@ def check(
     image: Image = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    s3: Annotated[
+        bool, typer.Option("--s3", help="Read a store in S3, to check its aliases.")
+    ] = False,
 ) -> None:
     """Show what the image and Slotwise will make of the settings, and what is wrong with them."""
     if path is None and env_file is None:
         raise typer.BadParameter("give a PATH, --env-file, or both")
     check_image_option(image)
-    resolution = inspect(path, env_file, os.environ, image=image)
+    resolution = inspect(path, env_file, os.environ, image=image, reads_s3=s3)
     formats = check_formats(resolution)
     findings, rows = resolution.findings, _effective(resolution)
     failed = bool(findings if strict else findings.errors)

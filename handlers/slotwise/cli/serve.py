@@ -38,6 +38,7 @@ def serve(
     """Serve a model directory without DJL. With option.node_rank above 0, join node 0."""
     from slotwise import app
     from slotwise.adapters.copies import Copies
+    from slotwise.adapters.lasting import LastingChanges
     from slotwise.hosts.asgi import server
 
     settings = load.for_native_host(model_dir, os.environ)
@@ -60,4 +61,5 @@ def serve(
         )
 
     with progress:
-        server.run(lambda: app.start(settings, Copies(os.getpid())), listener, ready)
+        copies, lasting = Copies(os.getpid()), LastingChanges(settings.model_dir)
+        server.run(lambda: app.start(settings, copies, lasting=lasting), listener, ready)

@@ -28,6 +28,8 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int  # of the prompt's
     output_tokens: int
+    adapter_version: str | None = None  # of the weights that it ran on
+    alias: str | None = None  # the name that the caller gave, if that was an alias
 
 
 @dataclass(slots=True)
@@ -38,6 +40,7 @@ class RequestContext:
     adapter: str | None = None
     additional_information: dict[str, Any] = field(default_factory=dict)
     tenant: str | None = None  # an on_request hook may set it. None means the adapter
+    alias: str | None = None  # the name that the caller gave, if `adapter` is an alias's target
 
 
 CURRENT: ContextVar[RequestContext] = ContextVar("slotwise_request")

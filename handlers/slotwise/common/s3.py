@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -77,6 +78,19 @@ def download(bucket: str, item: S3Object, target: Path) -> None:
                     raise S3Error(f"S3: {item.key} is arriving too slowly")
         if file.tell() != item.size:
             raise S3Error(f"S3: {item.key} arrived incomplete")
+
+
+def read_small(url: str, limit: int) -> bytes | None:
+    """Return an object's content, or None if there is none. One over `limit` gives blanks."""
+    bucket, key = split(url)
+    listed = list_objects(bucket, key, nested=False, most=1)
+    if not listed or listed[0].key != key:
+        return None
+    if listed[0].size >= limit:
+        return b" " * limit
+    with tempfile.TemporaryDirectory() as folder:
+        download(bucket, listed[0], Path(folder, "object"))
+        return Path(folder, "object").read_bytes()
 
 
 def _read_some(body: Any) -> bytes:

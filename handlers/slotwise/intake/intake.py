@@ -1,9 +1,11 @@
 """Takes a decoded body as far as a Request: leases its adapters, runs its hooks, and parses it."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable
 
+from slotwise.adapters.aliases import Aliases
 from slotwise.adapters.registry import Registry
 from slotwise.adapters.store import AdapterStore
 from slotwise.common import limits
@@ -28,11 +30,12 @@ from slotwise.wire.tensors import read_information
 _MAX_REWRITES = 2
 
 
-def _checked(context: RequestContext, adapter: str | None) -> RequestContext:
+def _checked(context: RequestContext, lease: Lease) -> RequestContext:
     """A hook may have put any object in the context, and may keep it and change it later."""
-    tenant = str(context.tenant)[: limits.ID_LENGTH] if context.tenant else None
-    context.id, context.tenant, context.adapter = str(context.id), tenant, adapter
-    return RequestContext(context.id, adapter, context.additional_information, tenant)
+    context.id = str(context.id)
+    context.tenant = str(context.tenant)[: limits.ID_LENGTH] if context.tenant else None
+    context.adapter, context.alias = lease.first_name, lease.alias
+    return copy.copy(context)
 
 
 class Intake:
@@ -49,13 +52,15 @@ class Intake:
         self._store = None
         if settings.adapter_store:
             self._store = AdapterStore(settings, adapters, pool.lane(16, 8).run)
+        self.aliases = Aliases(settings, adapters, self._store)
 
     def close(self) -> None:
+        self.aliases.close()
         if self._store:
             self._store.close()
 
     def new_lease(self) -> Lease:
-        return Lease(self._adapters, self._store)
+        return Lease(self._adapters, self.aliases)
 
     async def read(
         self, raw: RawRequest, body: Body, caller: Caller, lease: Lease, seat: Seat
@@ -63,8 +68,9 @@ class Intake:
         context, choice = current_request(), choose(raw, body.fields)
         tenant = caller.tenant or self._likely_tenant(choice, caller)
         seat.take(tenant, body.size)
+        session = headers.session_id(raw.headers)
         try:
-            await lease.take(choice, caller, tenant)
+            await lease.take(choice, caller, tenant, session or context.id)
         except RequestError:
             if not (self._code and self._code.rewrite):  # it may yet choose one that exists
                 raise
@@ -77,16 +83,16 @@ class Intake:
             if not applied:
                 show_choice(raw, body.fields, is_adapter)
             applied.append(code.rewrite)
-            context.adapter = lease.first_name
+            context.adapter, context.alias = lease.first_name, lease.alias
             body, chosen = await self.hooks.run(
                 tenant, code.rewrite, _rewrite, code, raw, body, choice, is_adapter
             )
             if chosen != choice or not lease.entries:
                 choice = chosen
-                await lease.take(choice, caller, tenant)
+                await lease.take(choice, caller, tenant, session or str(context.id))
                 code = lease.code_over(self._code)
-        named = _checked(context, lease.first_name).tenant
-        tenant = named or lease.first_name or BASE_TENANT
+        named = _checked(context, lease).tenant
+        tenant = named or lease.asked[0] or BASE_TENANT
         raw.body = b""
         if body.size > INLINE_BYTES:
             job, renderer = await self._pool.sized(body.size).run(
@@ -95,7 +101,7 @@ class Intake:
         else:
             job, renderer = self._parse(raw, body, code)
         return Request(
-            _checked(context, lease.first_name),
+            _checked(context, lease),
             tenant,
             job,
             renderer,
@@ -109,14 +115,14 @@ class Intake:
         """Made-up names must not each count as a tenant that holds nothing yet."""
         with contextlib.suppress(RequestError):
             name = self._adapters.resolve(choice, caller)[0]
-            if not name or self._adapters.knows(name):
+            if not name or self._adapters.exists(name):
                 return name or BASE_TENANT
         return UNKNOWN_TENANT
 
     def _may_be_adapter(self, caller: Caller, name: str) -> bool:
         if self._store:
             return not self._adapters.is_base(name)
-        return self._adapters.knows(name) and caller.may_use(name)
+        return self._adapters.exists(name) and caller.may_use(name)
 
     def _parse(self, raw: RawRequest, body: Body, code: UserCode | None) -> Parsed:
         if body.error:

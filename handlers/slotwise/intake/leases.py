@@ -1,8 +1,10 @@
 """A request's hold on its adapters, which keeps their weights even if they are replaced."""
 
+from collections.abc import Sequence
+
+from slotwise.adapters.aliases import Aliases
 from slotwise.adapters.registration import Registration
 from slotwise.adapters.registry import Registry
-from slotwise.adapters.store import AdapterStore
 from slotwise.common import limits
 from slotwise.common.context import Caller
 from slotwise.common.errors import RequestError
@@ -11,38 +13,53 @@ from slotwise.protocol.dialect import UserCode
 from slotwise.protocol.engine import Adapter
 from slotwise.protocol.jobs import AdapterChoice
 
+_SHOWN_VERSIONS = 16
+
 
 class Lease:
-    __slots__ = ("_registry", "_store", "entries")
+    __slots__ = ("_aliases", "_registry", "alias", "asked", "entries")
 
-    def __init__(self, registry: Registry, store: AdapterStore | None) -> None:
-        self._registry, self._store = registry, store
+    def __init__(self, registry: Registry, aliases: Aliases) -> None:
+        self._registry, self._aliases = registry, aliases
         # One for all prompts, or one for each. None is the base model.
         self.entries: list[Registration | None] = []
+        self.asked: Sequence[str] = ()  # the names that the caller gave for those
+        self.alias: str | None = None  # the first of them that is one
 
-    async def take(self, choice: AdapterChoice, caller: Caller, tenant: str) -> None:
-        """Hold these adapters in place of any held so far. `tenant` pays for the look-ups."""
+    async def take(self, choice: AdapterChoice, caller: Caller, tenant: str, key: str) -> None:
+        """Hold these adapters in place of any held so far.
+
+        `tenant` pays for the look-ups, and `key` chooses an alias's target.
+        """
         self.release()
+        held: dict[str, Registration | None] = {"": None}
         try:
-            for name in self._registry.resolve(choice, caller):
-                if not name:
-                    self.entries.append(None)
-                elif self._store:
-                    self.entries.append(await self._store.hold(name, tenant))
-                else:
-                    self.entries.append(await self._registry.hold(name))
+            names = self._registry.resolve(choice, caller)
+            for name in names:
+                if name not in held:
+                    held[name], is_alias = await self._aliases.hold(name, key, tenant)
+                    if is_alias and not self.alias:
+                        self.alias = name
+                elif entry := held[name]:  # so that one name is one version throughout
+                    entry.holds += 1
+                self.entries.append(held[name])
         except RequestError:
             self.release()
             raise
+        self.asked = names
 
     def release(self) -> None:
+        self.asked, self.alias = (), None
         while self.entries:
             if entry := self.entries.pop():
                 self._registry.release(entry)
 
+    def _distinct(self) -> list[Registration]:
+        return list(dict.fromkeys(filter(None, self.entries)))
+
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(entry.name for entry in self.entries if entry))
+        return [entry.name for entry in self._distinct()]
 
     @property
     def first_name(self) -> str | None:
@@ -51,6 +68,16 @@ class Lease:
     @property
     def label(self) -> str | None:
         return ",".join(map(label, self.names))[: 2 * limits.ID_LENGTH] or None
+
+    @property
+    def version(self) -> str | None:
+        """List the versions in the order of `names`."""
+        return ",".join(entry.version for entry in self._distinct()) or None
+
+    @property
+    def version_label(self) -> str | None:
+        """List only the first, since SageMaker bounds the custom attributes at 1,024 characters."""
+        return ",".join(entry.version for entry in self._distinct()[:_SHOWN_VERSIONS]) or None
 
     @property
     def has_gone(self) -> bool:

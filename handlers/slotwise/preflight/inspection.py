@@ -13,6 +13,7 @@ from slotwise.adapters.vetting import (
 )
 from slotwise.common.errors import LoadError
 from slotwise.preflight import paths, vllm_container
+from slotwise.preflight.aliases import check_aliases
 from slotwise.preflight.deployment import check_deployment
 from slotwise.preflight.model_py import check_model_py
 from slotwise.preflight.parsers import check_parsers
@@ -106,11 +107,13 @@ def inspect(
     packaged: bool = False,
     model_may_follow: bool = False,
     image: str | None = None,
+    reads_s3: bool = False,
 ) -> Resolution:
     """Predict what the image would make of a model directory, a file or variables alone.
 
     `packaged` judges it as `slotwise package` will leave it, with the entry point set.
     `model_may_follow` means that the weights, or a variable that names them, can be added later.
+    `reads_s3` allows calls to a store in S3, to check its aliases.
     """
     findings = Findings()
     if env_file:
@@ -124,6 +127,7 @@ def inspect(
         check_parsers(resolution)
         check_weights(resolution, variables.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1")
         _check_adapters(resolution)
+        check_aliases(resolution, reads_s3)
         if path and path.is_dir():
             _check_directory(resolution, model_may_follow)
     return resolution

@@ -51,7 +51,7 @@ class Exchange:
         return [run.output for run in self.runs]
 
     def set_headers(self, content_type: str | None = None) -> None:
-        attributes = {"adapter": self.lease.label}
+        attributes = {"adapter": self.lease.label, "adapter_version": self.lease.version_label}
         self.buffer.headers = headers.reply_headers(self.id, attributes, content_type)
 
     def answer(self, reply: Reply) -> bytes:

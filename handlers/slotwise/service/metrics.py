@@ -2,15 +2,17 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from slotwise.adapters.splits import Alias
 from slotwise.common.logs import about_request, label, log
 from slotwise.scheduling.tenants import Tenants
+from slotwise.service.alias_metrics import AliasSeries
 from slotwise.service.outcome import Outcome, tenant_label
 from slotwise.settings.tenants import BASE_TENANT, UNKNOWN_TENANT
 
@@ -45,8 +47,12 @@ def _log(outcome: Outcome) -> None:
         "ttft_ms": _milliseconds(outcome.first_token_seconds),
         "total_ms": _milliseconds(outcome.total_seconds),
     }
+    if outcome.adapter_version:
+        facts["adapter_version"] = outcome.adapter_version
+    if outcome.alias:
+        facts["alias"] = outcome.alias
     if outcome.status == 429 or outcome.tenant not in (
-        outcome.adapter,
+        outcome.alias or outcome.adapter,
         BASE_TENANT,
         UNKNOWN_TENANT,
     ):
@@ -102,7 +108,9 @@ class _TenantSeries(Collector):
 
 
 class Recorder:
-    def __init__(self, pending: Callable[[], float], tenants: Tenants) -> None:
+    def __init__(
+        self, pending: Callable[[], float], tenants: Tenants, aliases: Mapping[str, Alias]
+    ) -> None:
         self.registry = registry = CollectorRegistry()
         self.listeners: list[Listener] = []
 
@@ -130,6 +138,8 @@ class Recorder:
         gauge = Gauge("slotwise_pending_requests", "Running or waiting", registry=registry)
         gauge.set_function(pending)
         self._by_tenant = _TenantSeries(tenants, registry)
+        self.aliases = AliasSeries(aliases)
+        registry.register(self.aliases)
         self._endings: dict[str, set[tuple[int, str]]] = {}  # each adapter's series of `_requests`
 
     def record(self, outcome: Outcome) -> None:
@@ -141,6 +151,8 @@ class Recorder:
             adapter = "(removed)"
         self._endings.setdefault(adapter, set()).add((outcome.status, outcome.finish))
         self._requests.labels(adapter, outcome.status, outcome.finish).inc()
+        if outcome.usage.alias:
+            self.aliases.count(outcome.usage.alias, adapter, outcome.status)
         self._total.labels(adapter).observe(outcome.total_seconds)
         if outcome.queue_seconds is not None and outcome.first_token_seconds is not None:
             self._prompt.labels(adapter).inc(outcome.prompt_tokens)

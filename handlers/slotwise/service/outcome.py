@@ -18,6 +18,8 @@ class Outcome:
     usage: Usage
     id: str
     adapter: str | None
+    adapter_version: str | None
+    alias: str | None
     tenant: str
     status: int
     finish: str
@@ -54,11 +56,15 @@ def outcome_of(exchange: Exchange, error: RequestError | None, with_prompt: bool
         prompt_tokens=sum(prompt.length for prompt in prompts),
         cached_tokens=sum(prompt.cached_tokens for prompt in prompts),
         output_tokens=sum(len(output.ids) for output in outputs),
+        adapter_version=exchange.lease.version,
+        alias=exchange.lease.alias,
     )
     return Outcome(
         usage=usage,
         id=label(usage.id),
         adapter=exchange.lease.label,
+        adapter_version=exchange.lease.version_label,
+        alias=label(usage.alias) if usage.alias else None,
         tenant=tenant_label(usage.tenant or UNKNOWN_TENANT),
         status=usage.status,
         finish=finish,

@@ -67,7 +67,7 @@ class Service:
         self._media = MediaFetcher(settings, engine.info, pool)
         self.admission = Admission(engine, settings, pool)
         self._pacer = Pacer(settings.max_stream_delay)
-        self.recorder = Recorder(self.exchanges.__len__, self.scheduler.tenants)
+        self.recorder = Recorder(self.exchanges.__len__, self.scheduler.tenants, adapters.aliases)
         self._runner = Runner(
             engine,
             self.admission.vocabulary,
@@ -82,6 +82,7 @@ class Service:
         self.supervisor.on_restart = self.recorder.note_restart
         self.supervisor.on_adapter_lost = adapters.residency.note_lost
         adapters.on_removed = self.recorder.forget_adapter
+        adapters.on_alias_removed = self.recorder.aliases.forget
         adapters.on_refused = self.recorder.note_refused_adapter
         self._billing = Billing(self._code.on_finish) if self._code.on_finish else None
         if self._billing:
@@ -90,6 +91,9 @@ class Service:
             settings, lambda: self.waiting, lambda: self.supervisor.running
         )
         self.recorder.listeners += self._reporters
+
+    async def start(self) -> None:
+        await self._intake.aliases.start()
 
     def submit(
         self, raw: RawRequest, buffer: ReplyBuffer, caller: Caller | None = None
@@ -261,7 +265,7 @@ class Service:
         requests = sequences = 0
         for other in list(self.exchanges):
             is_own = other.caller is not None and other.context.tenant == caller.tenant
-            is_own = is_own and all(map(caller.may_use, other.lease.names))
+            is_own = is_own and all(map(caller.may_use, filter(None, other.lease.asked)))
             is_named = target in (other.id, other.body_id)
             if (
                 is_own

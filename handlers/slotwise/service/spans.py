@@ -42,6 +42,7 @@ def _attributes(outcome: Outcome, model: str) -> dict[str, Any]:
         "http.response.status_code": outcome.status,
         "error.type": str(outcome.status) if outcome.status >= 400 else None,
         "slotwise.tenant": outcome.tenant,
+        "slotwise.adapter_version": outcome.adapter_version,
     }
     return {name: value for name, value in attributes.items() if value is not None}
 

@@ -362,3 +362,8 @@ def find_adapters(model_dir: Path) -> list[Path]:
     folder = model_dir / "adapters"
     entries = sorted(folder.iterdir()) if folder.is_dir() else []
     return [entry for entry in entries if entry.name[0] != "." and not os.path.isfile(entry)]
+
+
+def find_aliases(model_dir: Path) -> list[Path]:
+    files = sorted((model_dir / "adapters").glob("[!.]*.json"))
+    return [file for file in files if os.path.isfile(file)]

@@ -13,6 +13,7 @@ from starlette.routing import Route
 from slotwise.adapters.names import LORA_OFF
 from slotwise.adapters.registration import Registration
 from slotwise.adapters.sources import is_remote
+from slotwise.adapters.splits import Alias
 from slotwise.common.checks import integer, mapping, short_string, string
 from slotwise.common.errors import RequestError, show
 from slotwise.common.types import Json
@@ -27,8 +28,17 @@ _MOST_BODY = 1 << 16
 
 def _describe(entry: Registration) -> Json:
     about = {"name": entry.name, "src": entry.src, "preload": entry.preload, "pin": entry.pin}
-    notes = {"error": entry.failure and entry.failure.message, "warning": entry.warning}
+    notes = {
+        "version": entry.version,
+        "error": entry.failure and entry.failure.message,
+        "warning": entry.warning,
+    }
     return {**about, **{key: text for key, text in notes.items() if text}}
+
+
+def _describe_alias(alias: Alias) -> Json:
+    about = {"name": alias.name, "shares": dict(alias.split.shares) if alias.split else {}}
+    return {**about, "error": alias.problem} if alias.problem else about
 
 
 async def _body(request: Request) -> bytes:
@@ -138,6 +148,8 @@ class AdapterRoutes:
 
     async def _show(self, request: Request) -> Response:
         name = request.path_params["name"]
+        if name in self._registry.aliases and name not in self._registry.entries:
+            return JSONResponse(_describe_alias(self._registry.aliases[name]))
         if name not in self._registry.entries:
             raise RequestError(f"adapter {show(name)} is not registered", 404)
         return JSONResponse(_describe(self._registry.entries[name]))
@@ -147,6 +159,10 @@ class AdapterRoutes:
         end = start + integer(1, 10_000)("limit", request.query_params.get("limit", 100))
         entries = [entry for _, entry in sorted(self._registry.entries.items())]
         page: Json = {"adapters": [_describe(entry) for entry in entries[start:end]]}
+        if self._registry.aliases and not start:
+            page["aliases"] = [
+                _describe_alias(one) for _, one in sorted(self._registry.aliases.items())
+            ]
         page["reportsErrors"] = True  # DJL's list does not, so `slotwise adapters` asks again
         if end < len(entries):
             page["nextPageToken"] = str(end)

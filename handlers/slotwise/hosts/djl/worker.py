@@ -50,6 +50,11 @@ def _identity(model_dir: str) -> str:
     return repr((model_dir, sockets))
 
 
+def _is_alias(src: str | None) -> bool:
+    """DJL takes everything under adapters/ for an adapter."""
+    return src is not None and src.endswith(".json") and os.path.isfile(src)
+
+
 class Worker:
     def __init__(
         self,
@@ -137,7 +142,7 @@ class Worker:
                     raise RequestError(
                         "under DJL, src must be a folder; for S3, set option.adapter_store"
                     )
-                if not (at_start and name in registry.entries):
+                if not (at_start and (name in registry.entries or _is_alias(fields["src"]))):
                     answered = at_start or self._asynchronous
                     status = await change_adapter(registry, action, name, fields, answered=answered)
             except RequestError as refusal:
