@@ -11,7 +11,7 @@ COPY --from=build /wheel /tmp/wheel
 COPY docker/add-wheel.sh /tmp/wheel/
 RUN /tmp/wheel/add-wheel.sh && rm -r /tmp/wheel
 COPY docker/serve-djl.sh /usr/local/bin/slotwise-entrypoint
-# docs/deploy.md gives the reason for each of DJL's settings.
+# docs/reference/deploy.md gives the reason for each of DJL's settings.
 ENV OPTION_ENTRYPOINT=slotwise.handler \
     SAGEMAKER_MODEL_SERVER_VMARGS=-Djava.util.concurrent.ForkJoinPool.common.parallelism=4096 \
     SAGEMAKER_HEALTH_CHECK_OVERRIDE=true \

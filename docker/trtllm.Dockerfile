@@ -1,5 +1,5 @@
 # Slotwise on a DJL image with TensorRT-LLM 1.0 to 1.3, named in BASE_IMAGE.
-# AWS lists no such image, so the base is one that you build. See docs/trtllm.md.
+# AWS lists no such image, so the base is one that you build. See docs/reference/trtllm.md.
 # OPTION_BACKEND keeps DJL from compiling an engine and starting one handler a GPU under MPI.
 ARG BASE_IMAGE
 
@@ -13,7 +13,7 @@ COPY --from=build /wheel /tmp/wheel
 COPY docker/add-wheel.sh /tmp/wheel/
 RUN /tmp/wheel/add-wheel.sh && rm -r /tmp/wheel
 COPY docker/serve-djl.sh /usr/local/bin/slotwise-entrypoint
-# docs/deploy.md gives the reason for each of DJL's settings.
+# docs/reference/deploy.md gives the reason for each of DJL's settings.
 ENV OPTION_ENTRYPOINT=slotwise.handler \
     OPTION_LLM_ENGINE=trtllm \
     OPTION_BACKEND=pytorch \

@@ -14,7 +14,7 @@ from unittest import mock
 import cfnlint.api
 from botocore.validate import validate_parameters
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+DOCS = Path(__file__).resolve().parents[1] / "docs" / "reference"
 CONTAINER = {
     "Image": "registry.example/vllm:0.33.0",
     "ModelDataUrl": "s3://my-bucket/model.tar.gz",

@@ -1,4 +1,4 @@
-"""Rewrites the generated files. With --check, fails if docs/settings.md is stale.
+"""Rewrites the generated files. With --check, fails if docs/reference/settings.md is stale.
 
 --engine-keys refreshes the list of argument names from the engines that are installed.
 """
@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from slotwise.settings import engine_keys, keys
 from slotwise.settings.model import Options, TorchOptions
 
-PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "settings.md"
 MARKER = "<!-- The rest of this page is written by `make docs` from the settings models. -->\n"
 
 
@@ -68,7 +68,7 @@ def main() -> None:
     if "--check" not in sys.argv:
         PAGE.write_text(fresh)
     elif page != fresh:
-        sys.exit("docs/settings.md is stale; run make docs")
+        sys.exit("docs/reference/settings.md is stale; run make docs")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """A reply says which weights it ran on."""
 
-import logging
 import shutil
 
 import pytest
 
+from slotwise.common.logs import log
 from tests.support.client import lmi
 from tests.support.local import until
 from tests.support.s3 import archive
@@ -45,8 +45,9 @@ async def test_another_config_or_template_is_another_version(local, tiny, tmp_pa
         assert await version(service, "a") != await version(service, "changed")
 
 
-async def test_a_request_that_outlives_a_replacement_names_the_old_version(local, tiny, caplog):
-    caplog.set_level(logging.INFO, "slotwise")
+async def test_a_request_that_outlives_a_replacement_names_the_old_version(local, tiny, monkeypatch):
+    facts = []
+    monkeypatch.setattr(log, "info", lambda *_, extra=None: extra and facts.append(extra["facts"]))
     async with local(adapters={"a": tiny.a}, model_py=RECORDING) as service:
         billed, old = service.service.settings.model_dir / "billed", await version(service, "a")
         slow = lmi("x" * 60, 80, True, adapter_id="a", additional_information={"pause": 0.03})
@@ -56,5 +57,4 @@ async def test_a_request_that_outlives_a_replacement_names_the_old_version(local
         answer = await running
         assert answer.text.startswith("11:") and answer.attributes["adapter_version"] == old
         await until(lambda: billed.read_text() == old)
-    facts = [record.facts for record in caplog.records if record.msg == "request"]
     assert facts[-1]["adapter_version"] == old

@@ -24,7 +24,7 @@ def run(command, server):
 
 @on("native-async-torch", "native-async-vllm", "djl-rolling-vllm")
 def test_the_requests_page(server):
-    commands = [block for block in blocks("docs/requests.md", "sh") if block.startswith("curl")]
+    commands = [block for block in blocks("docs/reference/requests.md", "sh") if block.startswith("curl")]
     generated, chat, streamed, structured, called = (run(one, server) for one in commands)
     assert json.loads(generated)["details"]["generated_tokens"] <= 8
     assert ChatCompletion.model_validate_json(chat).choices[0].message.role == "assistant"
@@ -37,7 +37,7 @@ def test_the_requests_page(server):
 
 
 async def test_the_hooks_of_the_model_py_page(local):
-    async with local(model_py=blocks("docs/model-py.md", "python")[0]) as service:
+    async with local(model_py=blocks("docs/reference/model-py.md", "python")[0]) as service:
         question = {"question": "Why?", "custom_data": {"say": "So.\nMore"}, "request_id": "r"}
         whole = await service.ask(question)
         streamed = await service.ask({**question, "stream": True})
@@ -47,7 +47,7 @@ async def test_the_hooks_of_the_model_py_page(local):
 
 @pytest.mark.slow
 async def test_the_logits_processor_of_the_model_py_page(tiny, tmp_path):
-    code = blocks("docs/model-py.md", "python")[1]
+    code = blocks("docs/reference/model-py.md", "python")[1]
     async with deploy(tmp_path, "torch", tiny.base, {}, model_py=code) as local:
         (usual,) = (await local.ask(lmi("Hi", 1))).ids
         assert (await local.ask(lmi("Hi", 1, custom_data={"avoid": [usual]}))).ids != [usual]
@@ -55,7 +55,7 @@ async def test_the_logits_processor_of_the_model_py_page(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "CHANGELOG.md", *(f"docs/{p.name}" for p in sorted(ROOT.glob("docs/*.md")))],
+    ["README.md", "CHANGELOG.md", *(str(p.relative_to(ROOT)) for p in sorted(ROOT.glob("docs/**/*.md")))],
 )
 def test_links_lead_to_a_file_and_a_heading(page):
     text = (ROOT / page).read_text()

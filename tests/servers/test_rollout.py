@@ -1,6 +1,7 @@
 """A fine-tune goes from peft's trainer into a store, out to 10% and 100%, and back, under load."""
 
 import contextlib
+import functools
 import json
 import shutil
 import threading
@@ -13,7 +14,7 @@ import transformers
 
 from tests.servers.conftest import new_server
 from tests.support import models
-from tests.support.client import lmi, post
+from tests.support.client import lmi, post, together
 from tests.support.servers import eventually
 
 pytestmark = pytest.mark.slow
@@ -75,7 +76,8 @@ def test_a_trained_adapter_is_rolled_out_and_back(tiny, trained, tmp_path, host,
         (store / "draft").replace(store / "support.json")
 
     def targets():
-        answers.extend(got := [ask(server, "support", key) for key in KEYS])
+        got = together([functools.partial(ask, server, "support", key) for key in KEYS])
+        answers.extend(got)
         return [answer.attributes["adapter"] for answer in got]
 
     shutil.copytree(tiny.a, store / "v1")

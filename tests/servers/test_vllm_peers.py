@@ -92,7 +92,7 @@ def test_replies_match_djls_own_rolling_handler(server, upstream):
     ):
         assert len(mine) == 2 and {t["id"] for t in mine} <= {t["id"] for t in other}
 
-    # The corrections that docs/migration.md lists.
+    # The corrections that docs/reference/migration.md lists.
     text = post(upstream, lmi("Hello", **ASCII)).text
     stop = next(char for at, char in enumerate(text) if at and char not in text[:at])
     before = text[: text.index(stop)]

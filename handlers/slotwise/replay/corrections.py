@@ -1,4 +1,4 @@
-"""Recognises the corrections of docs/migration.md. Each needs its evidence in the two replies."""
+"""Recognises the corrections of docs/reference/migration.md. Each needs its evidence in the two replies."""
 
 import re
 from typing import Any

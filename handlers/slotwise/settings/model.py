@@ -1,4 +1,4 @@
-"""The settings themselves. docs/settings.md is generated from these models."""
+"""The settings themselves. docs/reference/settings.md is generated from these models."""
 
 import json
 import os
