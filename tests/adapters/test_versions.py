@@ -45,7 +45,9 @@ async def test_another_config_or_template_is_another_version(local, tiny, tmp_pa
         assert await version(service, "a") != await version(service, "changed")
 
 
-async def test_a_request_that_outlives_a_replacement_names_the_old_version(local, tiny, monkeypatch):
+async def test_a_request_that_outlives_a_replacement_names_the_old_version(
+    local, tiny, monkeypatch
+):
     facts = []
     monkeypatch.setattr(log, "info", lambda *_, extra=None: extra and facts.append(extra["facts"]))
     async with local(adapters={"a": tiny.a}, model_py=RECORDING) as service:

@@ -24,7 +24,9 @@ def run(command, server):
 
 @on("native-async-torch", "native-async-vllm", "djl-rolling-vllm")
 def test_the_requests_page(server):
-    commands = [block for block in blocks("docs/reference/requests.md", "sh") if block.startswith("curl")]
+    commands = [
+        block for block in blocks("docs/reference/requests.md", "sh") if block.startswith("curl")
+    ]
     generated, chat, streamed, structured, called = (run(one, server) for one in commands)
     assert json.loads(generated)["details"]["generated_tokens"] <= 8
     assert ChatCompletion.model_validate_json(chat).choices[0].message.role == "assistant"
@@ -55,7 +57,11 @@ async def test_the_logits_processor_of_the_model_py_page(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "CHANGELOG.md", *(str(p.relative_to(ROOT)) for p in sorted(ROOT.glob("docs/**/*.md")))],
+    [
+        "README.md",
+        "CHANGELOG.md",
+        *(str(p.relative_to(ROOT)) for p in sorted(ROOT.glob("docs/**/*.md"))),
+    ],
 )
 def test_links_lead_to_a_file_and_a_heading(page):
     text = (ROOT / page).read_text()

@@ -62,7 +62,7 @@ def pair(tiny, tmp_path_factory):
 
 
 def is_listed(body):
-    """Say whether docs/reference/migration.md gives a reason for the replies to this body to differ."""
+    """Say whether the migration page gives a reason for the replies to this body to differ."""
     return (
         body.get("model") in ("a", "b", "other")  # /invocations of vLLM ignores it
         or body.get("add_generation_prompt") is False  # the reply's role

@@ -7,6 +7,7 @@ programs call home. Each scripted reply is given only if the step before it is i
 import json
 import os
 import re
+import shlex
 import socket
 import subprocess
 import uuid
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import agents, servers
+from tests.support import agents, djl, servers
 
 KEY = "made-up-key"
 TASK, FOLLOW_UP = "What does note.txt say?", "Thank you. Is that all?"
@@ -82,19 +83,24 @@ def converse(server, model, folder, call, first, second, **variables):
     assert set(re.findall(r"status=(\d+)", server.log)) == {"200"}
 
 
+def from_the_guide(program, server):
+    """Return the variables and the arguments of the guide's command for this program."""
+    guide = (djl.ROOT / "docs" / "guides" / "agents.md").read_text().replace("\\\n", "")
+    (line,) = (line for line in guide.splitlines() if f" {program} --model" in line)
+    words = shlex.split(line.replace("http://127.0.0.1:8080", server.url).replace("none", KEY))
+    at = words.index(program)
+    return dict(word.split("=") for word in words[:at]), words[at + 1 :]
+
+
 def test_codex(server, model, programs, tmp_path):
-    provider = f'{{name = "Slotwise", base_url = "{server.url}/v1", env_key = "SLOTWISE_KEY"}}'
-    command = [programs / ".bin" / "codex", "exec", "--skip-git-repo-check", "--model", "lmi"]
-    command += ["-c", "model_provider=slotwise", "-c", f"model_providers.slotwise={provider}"]
+    variables, arguments = from_the_guide("codex", server)
+    command = [programs / ".bin" / "codex", "exec", "--skip-git-repo-check", *arguments]
     call = {"name": "exec_command", "arguments": {"cmd": "cat note.txt"}}
-    converse(
-        server, model, tmp_path, call, command, [*command, "resume", "--last"], SLOTWISE_KEY=KEY
-    )
+    converse(server, model, tmp_path, call, command, [*command, "resume", "--last"], **variables)
 
 
 def test_claude_code(server, model, programs, tmp_path):
-    program = next(programs.glob("@anthropic-ai/claude-code-*/claude"))
-    command = [program, "--model", "lmi", "--print"]
+    variables, arguments = from_the_guide("claude", server)
+    command = [next(programs.glob("@anthropic-ai/claude-code-*/claude")), *arguments, "--print"]
     call = {"name": "Read", "arguments": {"file_path": str(tmp_path / "note.txt")}}
-    variables = {"ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": KEY}
     converse(server, model, tmp_path, call, command, [*command, "--continue"], **variables)

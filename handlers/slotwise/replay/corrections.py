@@ -1,4 +1,4 @@
-"""Recognises the corrections of docs/reference/migration.md. Each needs its evidence in the two replies."""
+"""Recognises the corrections of docs/reference/migration.md, by their evidence in two replies."""
 
 import re
 from typing import Any
