@@ -87,11 +87,12 @@ def new_blocks(step: Any, block_sizes: list[int]) -> Iterator[int]:
     """Yield the cache blocks that requests get in this step, and that hold no token yet."""
     given = [(new.block_ids, new.num_computed_tokens) for new in step.scheduled_new_reqs]
     known = step.scheduled_cached_reqs
+    resumed = getattr(known, "resumed_req_ids", ())  # from 0.36, those come as new requests
     for name, groups, computed in zip(
         known.req_ids, known.new_block_ids, known.num_computed_tokens, strict=True
     ):
         if groups:  # a request that resumes lists all its blocks, and any other only the added ones
-            given.append((groups, computed if name in known.resumed_req_ids else 0))
+            given.append((groups, computed if name in resumed else 0))
     for groups, computed in given:
         for blocks, size in zip(groups, block_sizes, strict=True):
             yield from blocks[math.ceil(computed / size) :]
