@@ -248,11 +248,13 @@ def test_a_replaced_or_deleted_version_has_a_row_while_it_runs(server, tiny, on_
         change("POST", "/adapters", name=name, src=str(tiny.b))
         page.get_by_label("Adapter").select_option(name)
         old = version_of(server, name)
+        server.http.post(f"/adapters/{name}/update", json={"src": str(tiny.base)}, headers=ADMIN)
+        expect(cells.last).to_contain_text("its last replacement was refused")
         with holding(server, adapters=name):
             change("POST", f"/adapters/{name}/update", src=str(tiny.c))
             new = version_of(server, name)
             assert old != new
-            expect(cells).to_have_text([name, old, "replaced", "1", name, new, "loaded", "0"])
+            expect(cells).to_have_text([name, new, "loaded", "0", name, old, "replaced", "1"])
             send(page, "Hi", '{"custom_data": {"hang_at": 4}}')
             expect(page.locator(".assistant")).to_have_text("33:H")
             expect(page.locator(".facts")).to_contain_text(f"answered by {name}, version {new}")
@@ -321,21 +323,26 @@ def test_the_report(run, server, chromium, tmp_path):
 
 def test_the_report_shows_where_which_and_whose(run, chromium, tmp_path):
     def answer(body):
-        return {"generated_text": "word " * 1000 + body["adapters"]}
+        return {"generated_text": "word\n" * 1000 + body["adapters"]}
 
     names = ["right", "wrong"] * 26
     lines = [captured({"adapters": name}, answer({"adapters": "right"})) for name in names]
     file, down = write_lines(tmp_path / "c.jsonl", lines), f"http://127.0.0.1:{free_port()}"
-    reports = [tmp_path / f"{name}.html" for name in ("differs", "down", "both")]
-    with answering(answer) as target:
-        for report, against in zip(reports, ("", down, target.url), strict=True):
+    reports = [tmp_path / f"{name}.html" for name in ("differs", "down", "both", "behind")]
+    why = f"{down} [Errno 111] after"
+    with (
+        answering(answer) as target,
+        answering(lambda _: (502, {"error": f"{why} 3 s"}, {})) as proxy,
+    ):
+        run("replay", file, proxy.url, "--report", reports[3])
+        for report, against in zip(reports[:3], ("", down, target.url), strict=True):
             run("replay", file, target.url, "--against", against, "--report", report)
 
     def visit(page, expect):
         page.goto(reports[0].as_uri())
         marks = page.locator("details").first.locator("mark")
         expect(marks).to_have_text(["right", "wrong"])
-        marks.first.scroll_into_view_if_needed()
+        page.locator("details").first.scroll_into_view_if_needed()
         expect(marks.last).to_be_in_viewport()
         numbers = ", ".join(map(str, range(2, 53, 2)))
         expect(page.locator(".places")).to_have_text(f"{file}:{numbers}")
@@ -344,6 +351,9 @@ def test_the_report_shows_where_which_and_whose(run, chromium, tmp_path):
         page.goto(reports[1].as_uri())
         for fact in ("--against", down, "refused"):
             expect(page.locator("h2").last).to_contain_text(fact)
+
+        page.goto(reports[3].as_uri())
+        expect(page.locator("h2").last).to_contain_text(f"{why} N s")
 
         page.goto(reports[2].as_uri())
         expect(page.locator("figure b")).to_have_text(["Before", "Now"])

@@ -10,22 +10,23 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 0 auto; padding: 1rem; }
 h1 { font-size: 1.4rem; } h2 { font-size: 1.15rem; margin-top: 2rem; } h3 { font-size: 1rem; }
 h1.failed { color: #d33; }
-p, td, h2, summary, .places { overflow-wrap: anywhere; }
+p, td:last-child, h2, summary, .places { overflow-wrap: anywhere; }
 table { border-collapse: collapse; width: 100%; }
-th { text-align: left; padding: .3rem .6rem .3rem 0; }
-td { border-top: 1px solid var(--line); padding: .3rem .6rem .3rem 0; vertical-align: top; }
-.count { text-align: right; width: 5em; white-space: nowrap; }
+th { text-align: left; padding: .3rem 1rem .3rem 0; }
+td { border-top: 1px solid var(--line); padding: .3rem 1rem .3rem 0; vertical-align: top; }
+.count { text-align: right; width: 1%; white-space: nowrap; }
 .places { font-family: monospace; font-size: .85rem; max-height: 9rem; overflow-y: auto; }
 .pair { display: grid; gap: 0 1rem; grid-template-columns: repeat(auto-fit, minmax(280px, 1fr)); }
 details { border: 1px solid var(--line); border-radius: 6px; margin: .6rem 0; padding: .5rem; }
 pre { background: #8881; margin: .2rem 0 .6rem; padding: .5rem; white-space: pre-wrap;
   overflow-wrap: anywhere; max-height: 18rem; overflow-y: auto; }
 mark { background: #f5b94266; color: inherit; }
-figure { margin: 0; } svg { width: 100%; } svg text { fill: currentColor; font-size: 12px; }
+figure { margin: 1rem 0 0; max-width: 540px; }
+svg { width: 100%; } svg text { fill: currentColor; font-size: 12px; }
 .Now { color: var(--now); } .Before { color: var(--before); }
 rect { fill: currentColor; } line { stroke: var(--line); }
 """
-_LEFT, _TOP, _WIDTH, _HEIGHT = 46, 8, 400, 70  # of a plot's bars, inside its labels
+_LEFT, _TOP, _WIDTH, _HEIGHT = 56, 8, 400, 70  # of a plot's bars, inside its labels
 
 
 def _histogram(side: str, times: Times, low: int, high: int, tallest: int) -> str:

@@ -20,7 +20,8 @@ _MAX_CAUSES = 40
 _MAX_ADAPTERS = 1000
 _EXAMPLES_OF_A_CAUSE = 20
 _LONGEST_EXAMPLE = 4000  # characters
-_CONTEXT = 300  # characters that are shown before two texts part
+# The most that is shown before two texts part, so that their pane need not be scrolled to there.
+_CONTEXT_CHARACTERS, _CONTEXT_LINES = 240, 5
 _PRINTED_ROWS, _PRINTED_RANGES = 5, 20
 _BUCKETS_A_DOUBLING = 8
 
@@ -124,8 +125,9 @@ def _example(judged: Judged) -> Example:
     old, place = judged.old.body.decode(errors="replace"), ""
     if difference:
         old, new, place = _as_text(difference.was), _as_text(difference.now), difference.place
-    shared = len(os.path.commonprefix([old, new]))  # noqa: RUF071
-    start = shared - _CONTEXT if shared > 2 * _CONTEXT and old != new else 0
+    shared = os.path.commonprefix([old, new])  # noqa: RUF071
+    context = "\n".join(shared[-_CONTEXT_CHARACTERS:].split("\n")[-_CONTEXT_LINES:])
+    start = len(shared) - len(context) if old != new else 0
     return Example(where, request, _clipped(old[start:]), _clipped(new[start:]), place, start)
 
 

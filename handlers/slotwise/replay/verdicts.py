@@ -11,6 +11,9 @@ _DJL_ERROR = 424  # DJL's handler gives it for every failure, and to a whole bat
 # These say nothing about the request itself.
 _NOT_SERVED = (NO_ANSWER, 401, 403, 408, 429)
 
+# Errors that differ only in a number have one cause, unless the number says which server, or why.
+_NUMBER = re.compile(r"(?P<kept>://[\w.:-]+|Errno -?\d+|\b(\d+\.){3}\d+(:\d+)?)|(?<![\w.])\d+")
+
 
 class Outcome(enum.Enum):
     DIFFERENT = "Real differences"
@@ -37,7 +40,7 @@ def _described(reply: Reply) -> str:
     if reply.status == 200:
         return "200"
     status = "an error" if reply.status == UNSTATED else reply.status
-    reason = re.sub(r"(?<![\w.])\d+", "N", reply.reason)[:120]
+    reason = _NUMBER.sub(lambda match: match["kept"] or "N", reply.reason)[:120]
     return f"{status}: {reason}"
 
 

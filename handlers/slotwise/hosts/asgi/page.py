@@ -95,13 +95,19 @@ def _state(service: Service, entry: Registration) -> str:
     return "replaced" if service.adapters.knows(entry.name) else "deleted"
 
 
+def _problem(entry: Registration) -> str | None:
+    problem = entry.reason or entry.warning
+    return printable(problem) if problem and not entry.retired else None
+
+
 def _adapters(service: Service, places: list[Place]) -> list[Json]:
     """List each name's current version, and every older one that a request still holds."""
     running = Counter(place.ticket.entry for place in places)
     held = [entry for exchange in service.exchanges for entry in exchange.lease.entries if entry]
+    busy = {entry.name for entry in running if entry}
     entries = sorted(
         {*service.adapters.entries.values(), *held},
-        key=lambda entry: (not running[entry], entry.name, entry.retired, entry.version),
+        key=lambda entry: (entry.name not in busy, entry.name, entry.retired, entry.version),
     )
     return [
         {
@@ -109,7 +115,7 @@ def _adapters(service: Service, places: list[Place]) -> list[Json]:
             "version": entry.version or None,
             "state": _state(service, entry),
             "running": running[entry],
-            "problem": printable(entry.reason or entry.warning or "") or None,
+            "problem": _problem(entry),
         }
         for entry in entries
     ]

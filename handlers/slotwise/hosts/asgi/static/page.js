@@ -186,10 +186,10 @@ byId("kind").addEventListener("change", () => {
 
 function asCurl({ path, body }, id) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  const words = ["curl -N", quoted(new URL(path, location.href).href), "-H 'Content-Type: application/json'"];
+  const words = [`curl -N ${quoted(new URL(path, location.href).href)}`, "-H 'Content-Type: application/json'"];
   if (keyOf("API")) words.push('-H "Authorization: Bearer $API_KEY"');
   if (id) words.push(`-H 'X-Request-Id: ${id}'`); // an alias chooses its target by the id
-  return [...words, "-d", quoted(body)].join(" ");
+  return [...words, `-d ${quoted(body)}`].join(" \\\n  ");
 }
 
 byId("copy").addEventListener("click", () => {

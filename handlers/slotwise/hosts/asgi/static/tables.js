@@ -1,6 +1,6 @@
 // The tables of slots, waiting requests, adapters and aliases, kept fresh from GET /batch.
 
-import { Refusal, byId, call, element, keyOf, say, write } from "./common.js";
+import { Refusal, byId, call, keyOf, say, write } from "./common.js";
 
 const REFRESH_MS = 400;
 const PATIENCE_MS = 3000;
@@ -27,14 +27,20 @@ const CELLS = {
   aliases: (item) => [item.name, sharesOf(item), item.problem],
 };
 
+function addRow(body) {
+  const row = body.insertRow();
+  for (const heading of body.parentElement.tHead.rows[0].cells) row.insertCell().dataset.label = heading.textContent;
+  return row;
+}
+
 function fillTable(name, batch, ownId) {
   const [body, items] = [byId(name), batch[name]];
   while (body.rows.length > items.length) body.deleteRow(-1);
   for (const [index, item] of items.entries()) {
-    const row = body.rows[index] ?? body.insertRow();
+    const row = body.rows[index] ?? addRow(body);
     row.classList.toggle("own", Boolean(ownId) && item.id === ownId);
     for (const [column, value] of CELLS[name](item).entries()) {
-      write(row.cells[column] ?? row.appendChild(element("td")), String(value ?? ""));
+      write(row.cells[column], String(value ?? ""));
     }
   }
   body.parentElement.classList.toggle("sound", !items.some((item) => item.problem));
