@@ -7,12 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import agents, servers
+from tests.support import servers
 
 pytestmark = pytest.mark.timeout(3600)
 
 MODEL = "ibm-granite/granite-4.0-350m"
-TEMPLATE = {**agents.CALLS_TEMPLATE, "start_anchor": "<|start_of_role|>assistant<|end_of_role|>"}
 ANTHROPICS = ["--auth-header", "x-api-key", "--no-bearer", "-H", "anthropic-version:2023-06-01"]
 NO_PICTURES, NO_MODEL = "the model reads no pictures", "a request may leave out its model"
 EXPECTED_FAILURES = {
@@ -36,7 +35,6 @@ def server(tmp_path_factory):
         llm_engine="torch",
         dtype="fp32",
         max_model_len=2048,
-        response_template=json.dumps(TEMPLATE),
     )
     with servers.Server(folder, "native") as started:
         yield started

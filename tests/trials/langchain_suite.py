@@ -18,6 +18,6 @@ class TestSlotwise(ChatModelIntegrationTests):
             "api_key": "made-up-key",
             "model": "lmi",
             "temperature": 0,
-            "max_tokens": 128,
+            "max_tokens": 512,
             "stream_usage": True,
         }
