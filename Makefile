@@ -11,6 +11,7 @@ TRANSFORMERS := .components/transformers
 AWS_TOOLS := .components/aws-tools
 CODING_AGENTS := .components/coding-agents
 SUITES := .components/suites
+BFCL := .components/bfcl
 TEST_PACKAGES := pytest pytest-asyncio pytest-timeout hypothesis peft psutil
 
 export VENV
@@ -23,7 +24,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: install serve serve-djl lint docs bench fuzz fuzz-adapters soak test test-long \
 	test-gpu-runner test-newest-transformers test-quick test-matrix test-families test-parallel test-gpu \
 	test-trtllm test-trtllm-gpu test-million-rows fuzz-sentence-models test-recipes \
-	test-coding-agents conformance
+	test-coding-agents conformance bfcl
 
 install: $(VENV)/serve.ok
 
@@ -73,6 +74,10 @@ test-coding-agents: $(VENV)/dev.ok $(CODING_AGENTS)/installed
 conformance: export SLOTWISE_SUITES = $(abspath $(SUITES))
 conformance: $(VENV)/dev.ok $(SUITES)/installed
 	$(BIN)/pytest -s tests/trials/conformance.py $(ARGS)
+
+bfcl: export SLOTWISE_BFCL = $(abspath $(BFCL))
+bfcl: $(VENV)/dev.ok $(BFCL)/installed
+	$(BIN)/pytest -s tests/trials/bfcl.py $(ARGS)
 
 soak: $(VENV)/vllm.ok $(DJL)
 	$(BIN)/pytest tests/trials/thousand_adapters.py tests/trials/soak.py tests/trials/kills.py $(ARGS)
@@ -146,6 +151,11 @@ $(CODING_AGENTS)/installed:
 $(SUITES)/installed: $(VENV)/serve.ok requirements/conformance.txt
 	$(BIN)/python -m venv $(SUITES)
 	$(SUITES)/bin/pip install --quiet -r requirements/conformance.txt && touch $@
+
+$(BFCL)/installed: $(VENV)/serve.ok requirements/bfcl.txt
+	$(BIN)/python -m venv --clear $(BFCL)
+	$(BFCL)/bin/pip install --quiet --no-compile -r requirements/bfcl.txt
+	$(BFCL)/bin/pip install --quiet --no-compile --no-deps bfcl-eval==2026.3.23 && touch $@
 
 $(DJL): tests/djl_host/pom.xml
 	tools/install.sh djl
