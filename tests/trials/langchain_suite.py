@@ -36,10 +36,9 @@ class TestSlotwise(ChatModelIntegrationTests):
         super().test_structured_output_optional_param(model)
 
     @pytest.mark.xfail(
-        reason="A fault of the torch engine: the model writes the name in Unicode escapes, "
-        "and llguidance allows those only for control characters.",
+        reason="The model writes the name in Unicode escapes. llguidance 1.7, which vLLM requires, "
+        "allows those only for control characters. 1.9 allows all.",
         raises=AssertionError,
-        strict=True,
     )
     def test_unicode_tool_call_integration(self, model):
         super().test_unicode_tool_call_integration(model)

@@ -26,6 +26,16 @@ def _without_trivial_rules(schema: Json) -> Json:
     return schema
 
 
+@functools.cache
+def _unicode_escapes() -> Json:
+    """Let a model spell any character as an escape, if this release of llguidance can allow it."""
+    from llguidance import LLMatcher
+
+    option: Any = {"json_allow_general_unicode_escapes": True}
+    grammar = LLMatcher.grammar_from_json_schema("{}", overrides=option)
+    return {} if LLMatcher.validate_grammar(grammar) else option
+
+
 class Matcher:
     def __init__(self, matcher: Any, source: str) -> None:
         self._matcher, self._source = matcher, source
@@ -88,7 +98,8 @@ class ConstraintCompiler:
                 schema = constraint.value if constraint.kind == "json" else {"type": "object"}
                 schema = map_schemas(schema, _without_trivial_rules)
                 style: Any = {
-                    "whitespace_flexible": not constraint.options.get("disable_any_whitespace")
+                    "whitespace_flexible": not constraint.options.get("disable_any_whitespace"),
+                    **_unicode_escapes(),
                 }
                 # Bounded, or a model that likes blanks would write nothing else.
                 blanks = r"[ \n\t]{1,20}" if style["whitespace_flexible"] else None
