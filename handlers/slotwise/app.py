@@ -92,7 +92,7 @@ async def start(
         frozen_after = max(settings.stall_timeout, _SHORTEST_FREEZE_SECONDS)
     reaper = Reaper(frozen_after) if frozen_after or settings.engine != "torch" else None
     if load_engine is None:
-        settings = await asyncio.to_thread(fetch_model, settings)
+        settings = await asyncio.to_thread(fetch_model, settings, files.owner)
     loading_began = time.monotonic()
     load = functools.partial(load_engine or engines.load, settings)
     first = await load()

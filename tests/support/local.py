@@ -11,6 +11,7 @@ import httpx
 
 from slotwise import app, engines
 from slotwise.adapters.copies import Copies
+from slotwise.engines.download import fetch_model
 from slotwise.protocol.dialect import RawRequest
 from slotwise.service.buffer import ReplyBuffer
 from slotwise.settings import load
@@ -68,7 +69,7 @@ async def until(probe):
 @contextlib.asynccontextmanager
 async def serving_for_real(model_dir):
     """Serve on the engine that the model directory names."""
-    engine = await engines.load(load.for_native_host(model_dir, {}))
+    engine = await engines.load(fetch_model(load.for_native_host(model_dir, {})))
     async with serving(model_dir, engine) as local:
         yield local
 

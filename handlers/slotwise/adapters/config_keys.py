@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from slotwise.adapters.files import CONFIG, BadAdapterError
+from slotwise.adapters.files import CONFIG, BadAdapterError, NeedsMergeError
 from slotwise.common.errors import show
 from slotwise.common.types import Json
 
@@ -31,6 +31,8 @@ _WITHOUT_EFFECT = frozenset(
 _ON_WHEN_EMPTY = ("use_bdlora", "arrow_config", "kasa_config", "velora_config", "monteclora_config")
 # These choose the first values of A and B. The others also change the base model's weights.
 _SAFE_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+# PEFT makes these changes to the base again at each load. The others need the training data.
+_REPEATED_INITS = ("pissa", "olora", "loftq")
 _NOT_ON_ENGINE = {
     "torch": ("target_parameters",),
     "vllm": ("modules_to_save",),
@@ -92,28 +94,36 @@ def _is_set(key: str, value: Any) -> bool:
 def _check_init(init: Any) -> None:
     if _is_flag(init) or (isinstance(init, str) and init.lower() in _SAFE_INITS):
         return
-    raise BadAdapterError(
+    reason = (
         f"its init_lora_weights={show(init)} changes the base, or is not known to leave it "
-        "unchanged; convert it to a plain LoRA"
+        "unchanged"
     )
+    if isinstance(init, str) and init.lower().startswith(_REPEATED_INITS):
+        raise NeedsMergeError(reason)
+    raise BadAdapterError(f"{reason}; convert it to a plain LoRA")
+
+
+def effective_keys(config: Json) -> set[str]:
+    """Name the keys that are set, and may change what the adapter computes."""
+    return {key for key, value in config.items() if _is_set(key, value)} - _WITHOUT_EFFECT
 
 
 def checked_keys(config: Json, engine: str) -> Json:
     """Return the keys that are set, or raise BadAdapterError for the first that is not served."""
     given = {key: value for key, value in config.items() if _is_set(key, value)}
     if (kind := given.get("peft_type", "LORA")) != "LORA":
-        raise BadAdapterError(f"its peft_type is {show(kind)}, not LORA")
+        raise NeedsMergeError(f"its peft_type is {show(kind)}, not LORA")
     for key, value in given.items():
         if key == "init_lora_weights":
             _check_init(value)
         elif key in _NOT_ON_ENGINE[engine]:
-            raise BadAdapterError(f"its {key} is not supported on the {engine} engine")
+            raise NeedsMergeError(f"its {key} is not supported on the {engine} engine")
         elif key in _APPLIED:
             is_valid, expected = _APPLIED[key]
             if not is_valid(value):
                 raise BadAdapterError(f"its {key} must be {expected}")
         elif key != "peft_type" and key not in _WITHOUT_EFFECT:
-            raise BadAdapterError(
+            raise NeedsMergeError(
                 f"its {CONFIG} sets {show(key)}, which is not supported: only plain LoRA is"
             )
     for key in ("r", "lora_alpha"):

@@ -28,6 +28,24 @@ _ABOUT_THE_FILES = (
 )
 
 
+def _root() -> Path:
+    return Path(tempfile.gettempdir()) / f"slotwise-{processes.user()}"
+
+
+def _is_ours(root: Path) -> bool:
+    return root.is_dir() and not root.is_symlink() and root.stat().st_uid == processes.user()
+
+
+def sweep() -> None:
+    """Delete the folders whose owners have ended."""
+    root = _root()
+    for folder in root.iterdir() if _is_ours(root) else ():
+        with contextlib.suppress(ValueError):
+            owner, started, _ = folder.name.split("-")
+            if processes.started(int(owner)) != int(started):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
 class Copies:
     """A folder that belongs to the process `owner`, and is swept away once that has ended.
 
@@ -35,20 +53,16 @@ class Copies:
     """
 
     def __init__(self, owner: int, identity: str = "") -> None:
-        self._root = Path(tempfile.gettempdir()) / f"slotwise-{processes.user()}"
+        self.owner, self._root = owner, _root()
         digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
         self._folder = self._root / f"{owner}-{processes.started(owner)}-{digest}"
 
     def open(self) -> list[dict[str, Any]] | None:
         """Return the registrations that an earlier worker recorded, if there was one."""
         self._root.mkdir(mode=0o700, exist_ok=True)
-        if self._root.is_symlink() or self._root.stat().st_uid != processes.user():
+        if not _is_ours(self._root):
             raise LoadError(f"{self._root} belongs to another user; set TMPDIR to another folder")
-        for folder in self._root.iterdir():
-            with contextlib.suppress(ValueError):
-                owner, started, _ = folder.name.split("-")
-                if processes.started(int(owner)) != int(started):
-                    shutil.rmtree(folder, ignore_errors=True)
+        sweep()
         self._folder.mkdir(exist_ok=True)
         try:
             records: list[dict[str, Any]] = json.loads((self._folder / _JOURNAL).read_bytes())

@@ -23,6 +23,7 @@ TOKEN_FILES = (
     "special_tokens_map.json",
     "generation_config.json",
 )
+MERGE_COMMAND = "slotwise adapters merge ADAPTER --output FOLDER"
 # Its groups are the layer's name, "embedding_" for an embedding layer, and A or B.
 LORA_KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
 # The dtype of a tensor whose values numpy cannot hold, such as float8. Only its shape is real.
@@ -38,6 +39,14 @@ class BadAdapterError(Exception):
 
 class UnavailableError(BadAdapterError):
     """The fault is not in the adapter's files and may pass, so it is never kept as a verdict."""
+
+
+class NeedsMergeError(BadAdapterError):
+    """The adapter cannot share a batch with others, but peft can merge it into its base."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason}; make it a model of its own with `{MERGE_COMMAND}`")
+        self.reason = reason
 
 
 def weights_file(folder: Path) -> Path:

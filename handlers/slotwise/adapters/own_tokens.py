@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from slotwise.adapters.files import BadAdapterError, read_chat_template, read_json
+from slotwise.adapters.files import BadAdapterError, NeedsMergeError, read_chat_template, read_json
 from slotwise.common.errors import show
 from slotwise.protocol.chat import OwnTemplate
 from slotwise.protocol.engine import EngineInfo
@@ -18,7 +18,7 @@ def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _special_tokens(folder: Path) -> dict[str, str]:
+def special_tokens(folder: Path) -> dict[str, str]:
     saved = read_json(folder, "special_tokens_map.json") | read_json(
         folder, "tokenizer_config.json"
     )
@@ -26,7 +26,7 @@ def _special_tokens(folder: Path) -> dict[str, str]:
     return {name: text for name in names if isinstance(text := _content(saved.get(name)), str)}
 
 
-def _added_tokens(folder: Path) -> list[tuple[str, int]]:
+def _read_added_tokens(folder: Path) -> list[tuple[str, int]]:
     added = list(read_json(folder, "added_tokens.json").items())
     listed = read_json(folder, "tokenizer_config.json").get("added_tokens_decoder") or {}
     added += [(_content(token), int(token_id)) for token_id, token in listed.items()]
@@ -40,18 +40,21 @@ def _added_tokens(folder: Path) -> list[tuple[str, int]]:
     return added
 
 
-def check_vocabulary(folder: Path, tokenizer: Any) -> None:
-    """Prompts are tokenised by the base model's tokenizer, so the two must agree."""
-    padding = _special_tokens(folder).get("pad_token")  # it is in no prompt and no reply
+def added_tokens(folder: Path) -> list[tuple[str, int]]:
     try:
-        added = _added_tokens(folder)
+        return _read_added_tokens(folder)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise BadAdapterError(f"its tokenizer's added tokens cannot be read: {error}") from None
-    for text, token_id in added:
+
+
+def check_vocabulary(folder: Path, tokenizer: Any) -> None:
+    """Prompts are tokenised by the base model's tokenizer, so the two must agree."""
+    padding = special_tokens(folder).get("pad_token")  # it is in no prompt and no reply
+    for text, token_id in added_tokens(folder):
         if text != padding and tokenizer.convert_tokens_to_ids(text) != token_id:
-            raise BadAdapterError(
+            raise NeedsMergeError(
                 f"its tokenizer has the token {show(text)} as id {token_id}, and the base model's "
-                "does not; merge the adapter into the base model"
+                "does not"
             )
 
 
@@ -66,7 +69,7 @@ def own_template(folder: Path, info: EngineInfo, is_trusted: bool) -> OwnTemplat
         source = None
     special = tuple(
         (name, text)
-        for name, text in _special_tokens(folder).items()
+        for name, text in special_tokens(folder).items()
         if name != "pad_token" and text != getattr(info.tokenizer, name, None)
     )
     if source and source.strip() not in known:
@@ -77,7 +80,7 @@ def own_template(folder: Path, info: EngineInfo, is_trusted: bool) -> OwnTemplat
 def own_end_tokens(folder: Path, info: EngineInfo) -> frozenset[int]:
     listed = read_json(folder, "generation_config.json").get("eos_token_id")
     ids = listed if isinstance(listed, list) else [listed]
-    if text := _special_tokens(folder).get("eos_token"):
+    if text := special_tokens(folder).get("eos_token"):
         token_id = info.tokenizer.convert_tokens_to_ids(text)
         if token_id is None or info.tokenizer.convert_ids_to_tokens(token_id) != text:
             raise BadAdapterError(f"the base model's tokenizer lacks its end token {show(text)}")

@@ -19,9 +19,12 @@ from slotwise.adapters.files import (
     LORA_KEY,
     OPAQUE,
     BadAdapterError,
+    NeedsMergeError,
+    UnavailableError,
     read_config,
     read_tensors,
 )
+from slotwise.adapters.mergeable import check_mergeable, is_saved_whole
 from slotwise.adapters.targeting import check_targeted, is_stacked, scalings
 from slotwise.common.errors import show
 from slotwise.common.tensors import Tensor
@@ -67,11 +70,11 @@ def _check_rank(rank: int, settings: Settings) -> None:
 def _check_kind_of_layer(layer: str, settings: Settings) -> None:
     engine, support = settings.engine, _SUPPORT[settings.engine]
     if ".experts" in layer and not support.experts:
-        raise BadAdapterError(f"its {layer} is an expert, which the {engine} engine cannot adapt")
+        raise NeedsMergeError(f"its {layer} is an expert, which the {engine} engine cannot adapt")
     if (is_embedding(layer) or is_head(layer)) and not support.embeddings:
-        raise BadAdapterError(f"the {engine} engine would leave out its {layer}")
+        raise NeedsMergeError(f"the {engine} engine would leave out its {layer}")
     if is_embedding(layer) and engine == "vllm" and settings.engine_flag("enable_prompt_embeds"):
-        raise BadAdapterError(
+        raise NeedsMergeError(
             f"vLLM cannot adapt its {layer} together with option.enable_prompt_embeds"
         )
 
@@ -166,6 +169,16 @@ def _check_base_copy(key: str, tensor: Tensor, base: BaseLayers | None, engine: 
         raise BadAdapterError(f"its {key} replaces a base weight, which a mixed batch cannot do")
 
 
+def _check_saved_weight(key: str, tensor: Tensor, base: BaseLayers | None, engine: str) -> None:
+    """PEFT loads this tensor into the model, so a merge would keep a change to it."""
+    try:
+        _check_base_copy(key, tensor, base, engine)
+    except UnavailableError:
+        raise
+    except BadAdapterError as error:
+        raise NeedsMergeError(str(error)) from None
+
+
 def _sort_tensors(tensors: Mapping[str, Tensor], read_values: bool) -> tuple[_Pairs, list[str]]:
     """Return the LoRA weights by layer, and the keys of the other tensors."""
     pairs: _Pairs = {}
@@ -207,10 +220,29 @@ def vet(
     Without `base`, nothing is compared with the model. `read_values=False` skips the search for
     NaN and for weights that could overflow, which reads the whole file.
     """
+    try:
+        return _vet(folder, settings, base, read_values)
+    except NeedsMergeError as error:
+        try:
+            check_mergeable(folder, settings, read_values=read_values)
+        except BadAdapterError as obstacle:
+            raise BadAdapterError(
+                f"{error.reason}; it cannot be merged either: {obstacle}"
+            ) from None
+        raise
+
+
+def _vet(
+    folder: Path, settings: Settings, base: BaseLayers | None, read_values: bool
+) -> frozenset[str]:
     config = checked_keys(read_config(folder), settings.engine)
     _check_rank(config["r"], settings)
     tensors = read_tensors(folder)
     pairs, others = _sort_tensors(tensors, read_values)
+    # These come first, since a new head or vocabulary also changes the layers' names and sizes.
+    saved_whole = [key for key in others if is_saved_whole(key, config)]
+    for key in saved_whole:
+        _check_saved_weight(key, tensors[key], base, settings.engine)
     for layer in pairs:
         _check_kind_of_layer(layer, settings)
     sizes = base.sizes(pairs) if base else dict.fromkeys(pairs)
@@ -223,7 +255,7 @@ def vet(
         if base and layer not in sizes:
             raise _explain_unknown_layer(layer, base)
         _check_pair(layer, pair, sizes[layer], settings)
-    for key in others:
+    for key in sorted(set(others) - set(saved_whole)):
         _check_base_copy(key, tensors[key], base, settings.engine)
     _check_against_config(config, pairs, settings, read_values)
     return frozenset(pairs)

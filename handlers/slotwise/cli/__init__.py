@@ -11,6 +11,7 @@ from slotwise.cli.batch import batch
 from slotwise.cli.check import check
 from slotwise.cli.deploy import deploy
 from slotwise.cli.invoke import invoke
+from slotwise.cli.merge import merge
 from slotwise.cli.package import package
 from slotwise.cli.remove import remove
 from slotwise.cli.replay import replay
@@ -25,6 +26,7 @@ app = typer.Typer(
 )
 for command in (check, serve, package, deploy, invoke, replay, batch, remove):
     app.command()(command)
+adapters.app.command()(merge)
 app.add_typer(adapters.app, name="adapters")
 
 

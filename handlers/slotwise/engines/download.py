@@ -1,32 +1,40 @@
 """Fetches what the engines cannot fetch for themselves: a model in S3, or an adapter on the hub."""
 
 import atexit
+import os
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from slotwise.adapters.files import TOKEN_FILES
+from slotwise.adapters import copies
 from slotwise.common import s3
 from slotwise.common.errors import LoadError
 from slotwise.common.s3 import S3Error, S3Object
+from slotwise.merging.at_load import merge_if_needed
+from slotwise.merging.job import ADAPTER_FILES
 from slotwise.settings import peft
 from slotwise.settings.model import Settings
 
 _MOST_FILES = 10_000
 
 
-def fetch_model(settings: Settings) -> Settings:
-    """Return the settings for the fetched files. Under DJL, Java has already fetched from S3."""
+def fetch_model(settings: Settings, owner: int | None = None) -> Settings:
+    """Return the settings for the fetched files, with an adapter merged if it has to be.
+
+    Under DJL, Java has already fetched from S3. A merged model lasts as long as the process
+    `owner`, which by default is this one.
+    """
+    copies.sweep()
     if settings.model.startswith("s3://"):
         folder = download_model(settings.model)
-        return peft.serve_on_its_base(settings.changed(model_id=str(folder)), folder)
-    if not Path(settings.model).exists() and (adapter := _hub_adapter(settings)):
-        return peft.serve_on_its_base(settings, adapter)
-    return settings
+        settings = peft.serve_on_its_base(settings.changed(model_id=str(folder)), folder)
+    elif not Path(settings.model).exists() and (adapter := hub_adapter(settings)):
+        settings = peft.serve_on_its_base(settings, adapter)
+    return merge_if_needed(settings, owner or os.getpid())
 
 
-def _hub_adapter(settings: Settings) -> Path | None:
+def hub_adapter(settings: Settings) -> Path | None:
     from huggingface_hub import hf_hub_download, snapshot_download
 
     def has(name: str) -> bool:
@@ -36,13 +44,10 @@ def _hub_adapter(settings: Settings) -> Path | None:
             return False
         return True
 
-    if has("config.json") or not has(peft.ADAPTER_CONFIG):
+    if not peft.is_adapter(has):
         return None
-    wanted = ["adapter_*", "chat_template.*", "tokenizer_config.json", *TOKEN_FILES]
-    if settings.pools:  # the tokenizer and the modules that sentence-transformers saves beside it
-        wanted += ["*.json", "*.txt", "*.model", "[0-9]*_*/*"]
     return Path(
-        snapshot_download(settings.model, revision=settings.revision, allow_patterns=wanted)
+        snapshot_download(settings.model, revision=settings.revision, allow_patterns=ADAPTER_FILES)
     )
 
 

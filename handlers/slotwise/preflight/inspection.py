@@ -12,6 +12,7 @@ from slotwise.adapters.vetting import (
     vet,
 )
 from slotwise.common.errors import LoadError
+from slotwise.merging.decision import predict_merge
 from slotwise.preflight import paths, vllm_container
 from slotwise.preflight.deployment import check_deployment
 from slotwise.preflight.model_py import check_model_py
@@ -68,11 +69,7 @@ def _check_directory(resolution: Resolution, model_may_follow: bool) -> None:
         check_model_py(settings.model_dir, settings)
     except LoadError as error:
         findings.error("model.py", str(error))
-    if settings.peft_folder:
-        try:
-            vet(settings.peft_folder, settings, Checkpoint.open(settings.model, settings.revision))
-        except BadAdapterError as error:
-            findings.error(None, f"option.model_id is an adapter that is unusable: {error}")
+    predict_merge(settings, findings)
 
 
 def _under_djl(

@@ -17,6 +17,7 @@ from slotwise.adapters.checkpoint import Checkpoint, is_embedding, is_head
 from slotwise.adapters.files import (
     CONFIG,
     BadAdapterError,
+    NeedsMergeError,
     UnavailableError,
     lora_layers,
     read_config,
@@ -148,7 +149,7 @@ class LoadedLayers:
             found.update({layer: size and LayerSize(*size) for layer, size in of_worker.items()})
         left_out = [layer for layer in layers if layer not in found]
         for layer in self._checkpoint.sizes(left_out) if self._checkpoint else ():
-            raise BadAdapterError(f"vLLM would leave out its {layer}{self._advice(layer)}")
+            raise NeedsMergeError(f"vLLM would leave out its {layer}{self._advice(layer)}")
         return found
 
     def _advice(self, layer: str) -> str:

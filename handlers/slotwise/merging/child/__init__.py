@@ -1,0 +1,1 @@
+"""What runs in the process that merges. Nothing else imports this, since it needs peft."""
