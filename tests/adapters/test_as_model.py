@@ -24,7 +24,7 @@ async def test_every_request_gets_pefts_tokens(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("config", "options", "message"),
     [
-        ({"use_dora": True}, {}, "is an adapter that is unusable"),
+        ({"use_dora": True}, {}, "unusable.*no lora_magnitude_vector"),
         ({"base_model_name_or_path": None}, {}, "does not name its base"),
         ({}, {"enable_lora": "true"}, "other adapters cannot be served"),
     ],

@@ -35,7 +35,8 @@ def fetch(tmp_path, merges, scratch):
 
 def findings_of(tmp_path, adapter, **options):
     model_dir = write_model_dir(tmp_path / "checked", "async", model_id=adapter, **options)
-    return [one for one in inspect(model_dir, None, {}).findings if "model_id" in one.message]
+    findings = inspect(model_dir, None, {}).findings
+    return [one for one in findings if one.level == "error" or "will be merged" in one.message]
 
 
 def assert_equals_peft(settings, model, ids=SAMPLE, auto=transformers.AutoModelForCausalLM):
@@ -61,7 +62,7 @@ def assert_equals_peft(settings, model, ids=SAMPLE, auto=transformers.AutoModelF
 def test_other_methods_are_merged_as_check_predicts(tiny, tmp_path, fetch, config, engine):
     model = tuned.language_model(tiny.base, folder := tmp_path / "adapter", config())
     (finding,) = findings_of(tmp_path, folder, llm_engine=engine)
-    assert finding.level == "warning" and "will be merged" in finding.message
+    assert finding.level == "warning"
     assert_equals_peft(fetch(folder, llm_engine=engine), model)
 
 

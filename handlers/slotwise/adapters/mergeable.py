@@ -18,8 +18,9 @@ _UNMERGEABLE_TYPES = """
     PROMPT_TUNING MULTITASK_PROMPT_TUNING P_TUNING PREFIX_TUNING CPT CARTRIDGE ADAPTION_PROMPT
     POLY XLORA SHADOW LILY
 """.split()
-_UNMERGEABLE_KEYS = {"alora_invocation_tokens", "arrow_config"}
-_RESHAPING_KEYS = {"layer_replication", "use_bdlora", "use_qalora"}
+# Replicated layers share their weights, into which each would merge a change of its own.
+_UNMERGEABLE_KEYS = {"alora_invocation_tokens", "arrow_config", "layer_replication"}
+_RESHAPING_KEYS = {"use_bdlora", "use_qalora"}
 _UNSERVED_TASKS = ("SEQ_2_SEQ_LM", "TOKEN_CLS", "QUESTION_ANS")
 _CLASSIFIER = re.compile(r"(?:base_model\.model\.)?(score|classifier|classifier\.out_proj)\.weight")
 

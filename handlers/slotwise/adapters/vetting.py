@@ -241,7 +241,7 @@ def _vet(
     pairs, others = _sort_tensors(tensors, read_values)
     # These come first, since a new head or vocabulary also changes the layers' names and sizes.
     saved_whole = [key for key in others if is_saved_whole(key, config)]
-    for key in saved_whole:
+    for key in sorted(saved_whole, key=len):  # a layer's own name, before peft's wrappers'
         _check_saved_weight(key, tensors[key], base, settings.engine)
     for layer in pairs:
         _check_kind_of_layer(layer, settings)

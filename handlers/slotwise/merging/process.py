@@ -51,7 +51,7 @@ def _run_child(job: Job, draft: Path, report: Callable[[str], None]) -> Comparis
     # DJL adds to the import path of its worker, and a packaged Slotwise is found only there.
     variables = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"}
     if not os.isatty(2):
-        variables.update(TQDM_DISABLE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+        variables["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     arguments = [json.dumps(dataclasses.asdict(job)), str(draft)]
     last = {}
     with subprocess.Popen(

@@ -2,11 +2,13 @@
 
 import dataclasses
 import gc
+import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import peft
 import torch
 import transformers
@@ -14,6 +16,7 @@ import transformers
 from slotwise.adapters.config_keys import effective_keys
 from slotwise.adapters.files import BadAdapterError, read_config, read_tensors
 from slotwise.common.errors import describe, show
+from slotwise.common.tensors import Tensor
 from slotwise.merging.child.base_model import load_base, load_config
 from slotwise.merging.child.text_files import TextFiles
 from slotwise.merging.job import Comparison, Job, MergeError
@@ -36,7 +39,15 @@ def _read_peft_config(folder: Path) -> Any:
     return config
 
 
-def _load_adapter(model: Any, config: Any, job: Job) -> Any:
+def _is_saved_twice(key: str, tensors: Mapping[str, Tensor], unloaded: set[str]) -> bool:
+    """peft saves a resized embedding or head under its wrapper's names too, and ignores those."""
+    if key not in tensors or not (".modules_to_save." in key or ".token_adapter." in key):
+        return False
+    loaded = (tensors[other] for other in tensors.keys() - unloaded)
+    return any(np.array_equal(tensor.array, tensors[key].array) for tensor in loaded)
+
+
+def _load_adapter(model: Any, config: Any, job: Job, tensors: Mapping[str, Tensor]) -> Any:
     """This is PeftModel.from_pretrained in its two steps, as only the second says what it left."""
     renamed = getattr(model, "_checkpoint_conversion_mapping", None)
     try:
@@ -47,9 +58,10 @@ def _load_adapter(model: Any, config: Any, job: Job) -> Any:
     except Exception as error:
         reason = " ".join(describe(error).split())[:400]
         raise MergeError(f"peft cannot load it onto its base: {reason}") from None
-    if result.unexpected_keys:
-        key = min(result.unexpected_keys).replace(".default", "")
-        raise MergeError(f"peft would leave its {key} unloaded")
+    unloaded = {key.replace(".default", "") for key in result.unexpected_keys}
+    for key in sorted(unloaded):
+        if not _is_saved_twice(key, tensors, unloaded):
+            raise MergeError(f"peft would leave its {key} unloaded")
     if result.missing_keys:
         key = min(result.missing_keys).replace(".default", "")
         raise MergeError(f"it has no weights for {key}, so peft would make them up")
@@ -77,7 +89,7 @@ def _untie_if_adapted(tuned: Any, embedding: Any, head: Any) -> None:
 
 def _merge_and_unload(tuned: Any) -> Any:
     try:
-        merged = tuned.merge_and_unload(progressbar=True)
+        merged = tuned.merge_and_unload(progressbar=os.isatty(2))
     except Exception as error:
         kind = tuned.active_peft_config.peft_type.value
         raise MergeError(f"peft cannot merge this {kind} adapter: {describe(error)}") from None
@@ -121,7 +133,7 @@ def _merge(job: Job, folder: Path, report: Callable[[str], None]) -> Comparison:
 
     report("loading the adapter")
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tuned = _load_adapter(model, peft_config, job)
+    tuned = _load_adapter(model, peft_config, job, tensors)
     ids = [*text_files.tokenizer(_SAMPLE)["input_ids"], *new_ids[:_MOST_NEW_IDS]]
     _, expected = _outputs(tuned, ids)
 
