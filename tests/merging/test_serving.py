@@ -13,6 +13,7 @@ from slotwise.settings import load
 from tests.support import models, sentence_models, tuned
 from tests.support.client import lmi, post
 from tests.support.deployments import deploy
+from tests.support.local import until
 from tests.support.plugin import plugin_server
 from tests.support.servers import Server, eventually, write_model_dir
 
@@ -93,6 +94,16 @@ async def test_an_embedder_keeps_its_own_modules(tmp_path, merges):
         answer = await local.ask({"inputs": ["Hi"]})
     expected = model.encode(["Hi"], convert_to_tensor=True)
     torch.testing.assert_close(torch.tensor(answer.json), expected, atol=1e-4, rtol=0)
+    assert len(merges) == 1
+
+
+async def test_a_restarted_engine_gets_the_same_merged_model(dora, local, merges, scratch):
+    async with local(model_id=dora.folder) as service:
+        service.engine.dead = True
+        await service.ask(lmi("Hi"))
+        await until(lambda: service.metric("slotwise_engine_restarts_total"))
+        assert (await service.ask(lmi("Hi"))).status == 200
+        assert merged_folders(scratch) == [Path(service.service.settings.model)]
     assert len(merges) == 1
 
 

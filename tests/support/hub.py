@@ -15,9 +15,16 @@ def serving_hub(repositories):
     for name, folder in repositories.items():
         files = [{"rfilename": file.name, "size": file.stat().st_size} for file in folder.iterdir()]
         about = {"id": name, "sha": COMMIT, "siblings": files}
-        pages[f"/api/models/{name}"] = json.dumps(about).encode()
+        for suffix in ("", "/revision/main"):
+            pages[f"/api/models/{name}{suffix}"] = json.dumps(about).encode()
+        tree = [
+            {"type": "file", "path": one["rfilename"], "size": one["size"], "oid": COMMIT}
+            for one in files
+        ]
+        pages[f"/api/models/{name}/tree/{COMMIT}"] = json.dumps(tree).encode()
         for file in folder.iterdir():
-            pages[f"/{name}/resolve/{COMMIT}/{file.name}"] = file.read_bytes()
+            for revision in (COMMIT, "main"):
+                pages[f"/{name}/resolve/{revision}/{file.name}"] = file.read_bytes()
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
