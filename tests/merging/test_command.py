@@ -42,7 +42,7 @@ def merging(adapter, output, **options):
 
 @pytest.mark.slow
 def test_the_command_in_the_docs_makes_a_whole_model(dora, run, tmp_path, monkeypatch):
-    page = (ROOT / "docs/merging.md").read_text()
+    page = (ROOT / "docs/reference/merging.md").read_text()
     (line,) = (line for line in page.splitlines() if line.startswith("slotwise adapters merge"))
     _, _, _, adapter, _, output = words = shlex.split(line)
     models.altered(dora.folder, tmp_path / adapter)

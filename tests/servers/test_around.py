@@ -69,7 +69,7 @@ def test_boto3_needs_only_the_endpoint_url(server):
 
     whole = runtime.invoke_endpoint(**call(lmi("Hi"), InferenceComponentName="a", InferenceId="7"))
     assert json.load(whole["Body"])["generated_text"] == "11:Hi"
-    assert whole["CustomAttributes"] == "request_id=7;adapter=a"
+    assert whole["CustomAttributes"].startswith("request_id=7;adapter=a;adapter_version=")
     with pytest.raises(runtime.exceptions.ModelError) as failure:
         runtime.invoke_endpoint(**call(lmi("Hi"), InferenceComponentName="misspelt"))
     assert failure.value.response["OriginalStatusCode"] == 404

@@ -4,6 +4,7 @@ import json
 import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -83,6 +84,7 @@ def test_a_customer_is_known_confined_and_billed(host):
     headers = {ATTRIBUTES: "x-customer-key=blue", "X-Request-Id": "known"}
     assert post(host, lmi("hi", adapter_id="b"), headers).text == "22:hi"
     counts = {"prompt_tokens": 3, "cached_tokens": 0, "output_tokens": 6}
+    counts.update(adapter_version=mock.ANY, alias=None)
     assert billed(host, "known") == [
         {"id": "known", "tenant": "blue", "adapter": "b", "status": 200, **counts}
     ]

@@ -86,6 +86,7 @@ def test_adapter_routes(server, tiny):
     assert http.post("/adapters", json={"name": "x", "src": "adapters/b"}).status_code == 409
     assert http.post("/adapters/x/update?pin=false").json() == {"status": "Adapter x updated"}
     about = {"name": "x", "src": str(folder / "a"), "preload": True, "pin": False}
+    about["version"] = http.get("/adapters/a").json()["version"]  # they have the same files
     assert http.get("/adapters/x").json() == about
     assert http.get("/adapters?limit=2").json()["nextPageToken"] == "2"
     last_page = http.get("/adapters?next_page_token=2").json()

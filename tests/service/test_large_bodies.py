@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slotwise.wire import framing
+from tests.support.local import until
 
 TEXTS = st.text('a[]{},:"\\ é\u2028', max_size=6)
 VALUES = st.recursive(
@@ -26,6 +27,11 @@ def test_a_reply_written_in_pieces_has_the_same_bytes(value, encode):
         assert framing.in_pieces(value, encode) == encode(value)
 
 
+def needles():
+    firsts = [each[0] for each in gc.get_objects() if type(each) is list and each]
+    return sum(type(first) is str and first == "needle" for first in firsts)
+
+
 @pytest.mark.parametrize("more", [{"unknown": 1}, {"temperature": -1}, {"adapter": "none"}, {}])
 async def test_a_decoded_body_is_freed_without_the_garbage_collector(local, more):
     body = {"prompt": "hi", "metadata": {"rows": [["needle"]] * 3000}, "max_tokens": 1, **more}
@@ -36,7 +42,6 @@ async def test_a_decoded_body_is_freed_without_the_garbage_collector(local, more
         try:
             await service.ask(body)
             await service.ask({"prompt": "hi", "max_tokens": 1})
-            firsts = [each[0] for each in gc.get_objects() if type(each) is list and each]
+            await until(lambda: needles() <= 1)  # the pool's thread may not have returned yet
         finally:
             gc.enable()
-    assert sum(type(first) is str and first == "needle" for first in firsts) <= 1
