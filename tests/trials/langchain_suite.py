@@ -34,11 +34,3 @@ class TestSlotwise(ChatModelIntegrationTests):
     )
     def test_structured_output_optional_param(self, model):
         super().test_structured_output_optional_param(model)
-
-    @pytest.mark.xfail(
-        reason="The model writes the name in Unicode escapes. llguidance 1.7, which vLLM requires, "
-        "allows those only for control characters. 1.9 allows all.",
-        raises=AssertionError,
-    )
-    def test_unicode_tool_call_integration(self, model):
-        super().test_unicode_tool_call_integration(model)

@@ -12,6 +12,7 @@ import torch
 from slotwise.chat.schemas import map_schemas
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
+from slotwise.engines.torch import escapes
 from slotwise.engines.torch.transfer import upload
 from slotwise.protocol.jobs import Constraint
 
@@ -26,24 +27,18 @@ def _without_trivial_rules(schema: Json) -> Json:
     return schema
 
 
-@functools.cache
-def _unicode_escapes() -> Json:
-    """Let a model spell any character as an escape, if this release of llguidance can allow it."""
-    from llguidance import LLMatcher
-
-    option: Any = {"json_allow_general_unicode_escapes": True}
-    grammar = LLMatcher.grammar_from_json_schema("{}", overrides=option)
-    return {} if LLMatcher.validate_grammar(grammar) else option
-
-
 class Matcher:
-    def __init__(self, matcher: Any, source: str) -> None:
-        self._matcher, self._source = matcher, source
+    def __init__(self, matcher: Any, source: str, escape: escapes.OpenEscape | None = None) -> None:
+        self._matcher, self._source, self._escape = matcher, source, escape
         self._seconds_left = _MASK_BURST_SECONDS
 
     def restrict(self, logits: torch.Tensor) -> None:
         began = time.thread_time()
-        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+        if self._escape and self._escape.missing:
+            allowed = self._escape.allowed()
+        else:
+            bias = bytearray(self._matcher.compute_logit_bias())
+            allowed = torch.frombuffer(bias, dtype=torch.uint8)
         self.check()
         self._seconds_left += _MASK_SECONDS - (time.thread_time() - began)
         self._seconds_left = min(self._seconds_left, _MASK_BURST_SECONDS)
@@ -58,7 +53,10 @@ class Matcher:
 
     def accept(self, token: int) -> bool:
         """Take a token, and say whether the output can go no further."""
-        self._matcher.consume_token(token)
+        if self._escape:
+            self._escape.consume(self._matcher, token)
+        else:
+            self._matcher.consume_token(token)
         self.check()
         return bool(self._matcher.is_stopped())
 
@@ -80,11 +78,19 @@ class ConstraintCompiler:
 
         return llguidance.hf.from_tokenizer(self._hf_tokenizer, self._vocab_size, self._eos_ids)
 
+    @functools.cached_property
+    def _digits(self) -> escapes.DigitTokens:
+        return escapes.DigitTokens(self._tokenizer)
+
     def compile(self, constraint: Constraint) -> Matcher:
         """The first call for a constraint may take a while, so call it off the event loop."""
         if constraint not in self._compiled:
-            self._compiled[constraint] = self._compile(constraint)
-        return Matcher(self._compiled[constraint].deep_copy(), constraint.source)
+            is_json = constraint.kind in ("json", "json_object")
+            has_stand_ins = is_json and escapes.needs_stand_ins(constraint.value)
+            self._compiled[constraint] = (self._compile(constraint), has_stand_ins)
+        matcher, has_stand_ins = self._compiled[constraint]
+        escape = escapes.OpenEscape(self._digits) if has_stand_ins else None
+        return Matcher(matcher.deep_copy(), constraint.source, escape)
 
     def _compile(self, constraint: Constraint) -> Any:
         from llguidance import LLMatcher, grammar_from
@@ -99,7 +105,7 @@ class ConstraintCompiler:
                 schema = map_schemas(schema, _without_trivial_rules)
                 style: Any = {
                     "whitespace_flexible": not constraint.options.get("disable_any_whitespace"),
-                    **_unicode_escapes(),
+                    **escapes.own_option(),
                 }
                 # Bounded, or a model that likes blanks would write nothing else.
                 blanks = r"[ \n\t]{1,20}" if style["whitespace_flexible"] else None
