@@ -7,6 +7,8 @@ import pytest
 from slotwise.common.errors import LoadError
 from slotwise.settings import load
 
+DECORATORS = "from model_hosting_container_standards.common.fastapi.middleware import *"
+
 
 @pytest.fixture
 def read(tmp_path):
@@ -53,6 +55,23 @@ def test_a_relative_template_is_found_from_the_working_directory(read, tmp_path,
     monkeypatch.chdir(tmp_path)
     assert read(chat_template="chat.jinja").chat_template == str(tmp_path / "chat.jinja")
     assert read(chat_template="{{ messages }}").chat_template == "{{ messages }}"
+
+
+def test_a_served_name_stays_whole(read, tmp_path):
+    names = ["My Model", "a,b"]
+    assert read({"served_model_name": names}).served_names == names
+    spaced = str((tmp_path / "weights").rename(tmp_path / "my weights"))
+    assert read({"model": spaced}).served_names == [spaced]
+    by_option = read({"model": spaced}, {"OPTION_SERVED_MODEL_NAME": "a,b"})
+    assert by_option.served_names == ["a", "b"]
+
+
+def test_the_bare_token_flag_is_not_a_token(read):
+    assert read({"hf_token": True}).hf_token is None
+
+
+def test_vllms_bound_on_its_queue_bounds_slotwises(read):
+    assert read({"max_num_queued_reqs": 8}).max_pending_sequences == 8
 
 
 def test_vllms_variable_gives_the_key(read):
@@ -111,6 +130,10 @@ def test_keys_that_disagree_stop_the_start_and_are_not_shown(read):
         ({"of_a_later_release": 1}, "--of-a-later-release"),
         ({"api_server_count": 2}, "--api-server-count"),
         ({"engine": {"skip_tokenizer_init": True}}, "--skip-tokenizer-init"),
+        ({"engine": {"tokens_only": True}}, "--tokens-only"),
+        ({"engine": {"max_num_queued_tokens": 99}}, "--max-num-queued-tokens"),
+        ({"variables": {"VLLM_LORA_RESOLVER_CACHE_DIR": "/x"}}, "VLLM_LORA_RESOLVER_CACHE_DIR"),
+        ({"files": {"model.py": DECORATORS}}, "CUSTOM_SCRIPT_FILENAME"),
         ({"variables": {"OPTION_LLM_ENGINE": "torch"}}, "torch"),
         ({"variables": {"VLLM_USE_RUST_FRONTEND": "1"}}, "VLLM_USE_RUST_FRONTEND"),
         ({"variables": {"CUSTOM_FASTAPI_PING_HANDLER": "m:f"}}, "CUSTOM_FASTAPI_PING_HANDLER"),

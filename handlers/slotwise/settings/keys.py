@@ -37,6 +37,7 @@ ALIASES = {
     "pipeline_parallel_size": "pipeline_parallel_degree",
     "max_rolling_batch_prefill_tokens": "max_num_batched_tokens",
     "cpu_offload_gb_per_gpu": "cpu_offload_gb",
+    "max_num_queued_reqs": "max_pending_sequences",  # most of them wait in front of vLLM
 }
 TRTLLM_ALIASES = {
     "max_batch_size": "max_num_seqs",

@@ -288,6 +288,7 @@ class Settings(Options):
     model_dir: Path = Path()
     engine_args: dict[str, str] = Field(default_factory=dict, repr=False)
     properties: dict[str, str] = Field(default_factory=dict, repr=False)  # for model.py's handle
+    listed_names: list[str] = []  # vLLM's served names, which may hold blanks and commas
     in_vllm_server: bool = False  # as a plugin, where callers get vLLM's shapes and defaults
     listed_adapters: dict[str, str] = Field(default_factory=dict)  # by vLLM's --lora-modules
     other_api_keys: list[SecretStr] = Field(default_factory=list)  # --api-key takes several
@@ -308,7 +309,7 @@ class Settings(Options):
 
     @property
     def served_names(self) -> list[str]:
-        return self.served_model_name.replace(",", " ").split() or ["lmi"]
+        return self.listed_names or self.served_model_name.replace(",", " ").split() or ["lmi"]
 
     @property
     def batch_size(self) -> int:

@@ -24,7 +24,13 @@ _LEFT_TO_VLLM = frozenset(
     fingerprint_value""".split()
 )
 _READ_APART = ("engine_flags", "lora_modules", "api_key", "api_server_count")
-_REFUSED_ENGINE_FLAGS = ("default_mm_loras", "enable_elastic_ep", "skip_tokenizer_init")
+_REFUSED_ENGINE_FLAGS = (
+    "default_mm_loras",
+    "enable_elastic_ep",
+    "max_num_queued_tokens",  # vLLM would count none of those in Slotwise's queue
+    "skip_tokenizer_init",
+    "tokens_only",
+)
 _RENAMED = {**keys.ALIASES, "shutdown_timeout": "drain_timeout"}
 _VARIABLES = {
     "SAGEMAKER_ENABLE_STATEFUL_SESSIONS": "enable_stateful_sessions",
@@ -34,6 +40,9 @@ _VARIABLES = {
 _VLLMS_DEFAULTS = {"llm_engine": "vllm", "tensor_parallel_degree": "1", "max_loras": "1"}
 _CONTAINERS_MODEL = "/opt/ml/model"
 _CONTAINERS_HANDLERS = re.compile(rb"custom_(sagemaker_)?(ping|invocation)_handler")
+_CONTAINERS_DECORATORS = b"container_standards.common.fastapi.middleware"
+_RESOLVER_VARIABLES = ("VLLM_LORA_RESOLVER_CACHE_DIR", "VLLM_LORA_RESOLVER_HF_REPO_LIST")
+NO_RESOLVERS = "a LoRA resolver would load adapters unvetted, for anyone; use option.adapter_store"
 _USE_HOOKS = "Slotwise answers /ping and /invocations; use @slotwise.on_request and on_reply"
 
 
@@ -47,6 +56,10 @@ def model_directory(flags: Mapping[str, Any], variables: Mapping[str, str]) -> P
         return Path(named).resolve()
     model = Path(flags.get("model", _CONTAINERS_MODEL))
     return model.resolve() if (model / sources.FILE_NAME).is_file() else Path(_CONTAINERS_MODEL)
+
+
+def _default_name(flags: Mapping[str, Any], model_dir: Path) -> str:
+    return str(flags.get("model") or model_dir)
 
 
 def _text(name: str, value: Any) -> str | None:
@@ -73,6 +86,8 @@ def _from_flags(flags: Mapping[str, Any], model_dir: Path, findings: Findings) -
             continue
         if name == "model_id" and Path(value).resolve() == model_dir:
             continue  # the container names that folder whenever it has anything in it
+        if name == "hf_token" and value is True:
+            continue  # the bare flag means the token that the hub's own client finds
         if name in ("model_id", "chat_template") and len(value) < 4096 and "{" not in value:
             value = str(Path(value).resolve()) if Path(value).exists() else value
         if (text := _text(name, value)) is not None:
@@ -125,7 +140,7 @@ def gather(
         if _comparable(first) != _comparable(entry):
             findings.error(entry, f"{entry} contradicts {first} ({first.source}); keep one")
     named = {_RENAMED.get(entry.name, entry.name) for entry in entries.values()}
-    defaults = {**_VLLMS_DEFAULTS, "served_model_name": flags.get("model") or str(model_dir)}
+    defaults = {**_VLLMS_DEFAULTS, "served_model_name": _default_name(flags, model_dir)}
     if flags.get("lora_modules"):
         defaults["enable_lora"] = "true"
     for name in defaults.keys() - named:
@@ -146,8 +161,17 @@ def check_surroundings(
         if variables.get(variable):
             findings.error(variable, f"it would never be called: {_USE_HOOKS}")
     script = settings.model_dir / variables.get("CUSTOM_SCRIPT_FILENAME", "model.py")
-    if script.is_file() and (handler := _CONTAINERS_HANDLERS.search(script.read_bytes())):
+    source = script.read_bytes() if script.is_file() else b""
+    if handler := _CONTAINERS_HANDLERS.search(source):
         findings.error(script.name, f"{handler[0].decode()} would never be called: {_USE_HOOKS}")
+    if script.name == "model.py" and _CONTAINERS_DECORATORS in source:
+        findings.error(
+            script.name,
+            "the container's middleware decorators fail when Slotwise imports this file too; "
+            "move them to another file, and name that in CUSTOM_SCRIPT_FILENAME",
+        )
+    for variable in filter(variables.get, _RESOLVER_VARIABLES):
+        findings.error(variable, NO_RESOLVERS)
 
 
 def complete(
@@ -165,8 +189,12 @@ def complete(
     ]
     if settings.api_key and api_keys and settings.api_key not in api_keys:
         findings.error("--api-key", "it contradicts option.api_key; keep one")
+    names = flags.get("served_model_name", [])
+    if not names and settings.served_model_name == _default_name(flags, settings.model_dir):
+        names = [settings.served_model_name]
     return settings.changed(
         in_vllm_server=True,
+        listed_names=names,
         listed_adapters=adapters,
         api_key=api_keys[0] if api_keys else settings.api_key,
         other_api_keys=api_keys[1:],

@@ -49,8 +49,17 @@ def given_flags(flags: argparse.Namespace) -> Json:
         for name, value in vars(flags).items()
         if name in defaults and repr(value) != repr(defaults[name])
     }
+    if parser := flags.structured_outputs_config.reasoning_parser:
+        given.setdefault("reasoning_parser", parser)
     of_engine = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
     return {**given, "engine_flags": of_engine & given.keys()}
+
+
+def has_lora_resolvers() -> bool:
+    """With one, vLLM's own routes load whichever adapter a request names."""
+    from vllm.lora.resolver import LoRAResolverRegistry
+
+    return bool(LoRAResolverRegistry.get_supported_resolvers())
 
 
 def pooling_task(flags: argparse.Namespace, settings: Settings) -> str | None:

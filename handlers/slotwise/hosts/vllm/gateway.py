@@ -9,16 +9,20 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from urllib.parse import parse_qsl
 
+from starlette.applications import Starlette
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from slotwise.common.errors import RequestError, show
 from slotwise.common.logs import log
+from slotwise.dialects.adapter_choice import choose
 from slotwise.hosts.asgi import access, routes
 from slotwise.hosts.asgi.adapters import VLLMS_PATHS, AdapterRoutes
 from slotwise.hosts.asgi.invoke import headers_of
 from slotwise.hosts.vllm.passing import pass_on
+from slotwise.protocol.dialect import RawRequest
 from slotwise.service.service import Service
 from slotwise.settings.model import Settings
 from slotwise.wire.headers import route_attribute
@@ -27,6 +31,7 @@ _OPEN = ("/version",)
 _FOR_CALLERS = ("/v1/audio/", "/v1/realtime")  # they reach the engine
 _ABOUT_THE_SERVER = ("/load", "/docs", "/redoc", "/openapi.json", "/tokenizer_info")
 _BY_ATTRIBUTE = ("/v1/", "/v2/", "/inference/", "/pooling", "/score")  # of vLLM's own routes
+_USES_THE_MODEL = (*_BY_ATTRIBUTE, "/cohere/", "/generative_scoring")
 
 
 def _below_the_root(scope: Scope) -> Scope:
@@ -37,6 +42,15 @@ def _below_the_root(scope: Scope) -> Scope:
     return {**scope, "path": path, "root_path": ""}
 
 
+def _refuse_adapters(service: Service, scope: Scope) -> None:
+    """vLLM's own routes know none of Slotwise's adapters, and would answer from the base model."""
+    query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
+    names = choose(RawRequest(headers_of(scope), b"", query=query), {}).names
+    if service.settings.peft_folder or not all(map(service.adapters.is_base, names)):
+        message = f"{show(scope['path'])} is vLLM's own route, and cannot serve an adapter"
+        raise RequestError(message, 404, "adapter")
+
+
 class Hosted:
     """The service, which exists only after the middleware has had to be added."""
 
@@ -45,7 +59,20 @@ class Hosted:
         self.service: Service | None = None
         self._is_stopping = False
 
+    def attach(self, application: Starlette) -> None:
+        """The first middleware is the innermost, so the operator's own see every request before."""
+        application.add_middleware(Gateway, hosted=self)
+        self._application, self._innermost = application, list(application.user_middleware)
+
+    def _go_behind_later_middleware(self) -> None:
+        """The container adds its pre-processing and post-processing at the inner end."""
+        middleware = self._application.user_middleware
+        later = [one for one in middleware if one not in self._innermost]
+        middleware[:] = [*later, *self._innermost]
+        self._application.middleware_stack = self._application.build_middleware_stack()
+
     def open(self, service: Service, serves_text: bool, stop: Callable[[], None]) -> None:
+        self._go_behind_later_middleware()
         self.service, self.serves_text, self._stop_server = service, serves_text, stop
         self.router = routes.router_of(service)
         if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").lower() in ("1", "true"):
@@ -101,6 +128,8 @@ class Gateway:
             path in _ABOUT_THE_SERVER or path.startswith((*_FOR_CALLERS, "/static/"))
         )
         await access.check(service, scope, is_operators)
+        if path.startswith(_USES_THE_MODEL):
+            _refuse_adapters(service, scope)
         if path.startswith(_FOR_CALLERS):
             return await pass_on(service, self._vllm, scope, receive, send)
         await self._vllm(scope, receive, send)
