@@ -104,6 +104,7 @@ def test_vllms_metrics_count_the_requests_that_wait_in_front_of_it(plugged):
     ours = metric(plugged, "slotwise_queue_seconds_sum") - ours_before
     theirs = metric(plugged, "vllm:request_queue_time_seconds_sum") - before
     assert theirs == pytest.approx(ours, rel=0.1)
+    assert metric(plugged, "http_requests_total") >= 40
 
 
 def test_a_killed_core_loses_no_request_and_vllms_routes_work_again(plugged, tiny):

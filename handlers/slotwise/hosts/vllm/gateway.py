@@ -12,6 +12,7 @@ from collections.abc import Callable
 from urllib.parse import parse_qsl
 
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -60,19 +61,23 @@ class Hosted:
         self._is_stopping = False
 
     def attach(self, application: Starlette) -> None:
-        """The first middleware is the innermost, so the operator's own see every request before."""
-        application.add_middleware(Gateway, hosted=self)
-        self._application, self._innermost = application, list(application.user_middleware)
+        """A monkeypatch: the gateway goes behind all other middleware, whenever that was added.
 
-    def _go_behind_later_middleware(self) -> None:
-        """The container adds its pre-processing and post-processing at the inner end."""
-        middleware = self._application.user_middleware
-        later = [one for one in middleware if one not in self._innermost]
-        middleware[:] = [*later, *self._innermost]
-        self._application.middleware_stack = self._application.build_middleware_stack()
+        The container's post-processing is added last, and the stack is then built at once.
+        Building it a second time would turn vLLM's HTTP metrics off.
+        """
+        build = application.build_middleware_stack
+
+        def build_with_gateway() -> ASGIApp:
+            application.user_middleware.append(Middleware(Gateway, hosted=self))
+            try:
+                return build()
+            finally:
+                application.user_middleware.pop()
+
+        application.build_middleware_stack = build_with_gateway  # type: ignore[method-assign]
 
     def open(self, service: Service, serves_text: bool, stop: Callable[[], None]) -> None:
-        self._go_behind_later_middleware()
         self.service, self.serves_text, self._stop_server = service, serves_text, stop
         self.router = routes.router_of(service)
         if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").lower() in ("1", "true"):
