@@ -9,16 +9,21 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from urllib.parse import parse_qsl
 
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from slotwise.common.errors import RequestError, show
 from slotwise.common.logs import log
+from slotwise.dialects.adapter_choice import choose
 from slotwise.hosts.asgi import access, routes
 from slotwise.hosts.asgi.adapters import VLLMS_PATHS, AdapterRoutes
 from slotwise.hosts.asgi.invoke import headers_of
 from slotwise.hosts.vllm.passing import pass_on
+from slotwise.protocol.dialect import RawRequest
 from slotwise.service.service import Service
 from slotwise.settings.model import Settings
 from slotwise.wire.headers import route_attribute
@@ -27,6 +32,7 @@ _OPEN = ("/version",)
 _FOR_CALLERS = ("/v1/audio/", "/v1/realtime")  # they reach the engine
 _ABOUT_THE_SERVER = ("/load", "/docs", "/redoc", "/openapi.json", "/tokenizer_info")
 _BY_ATTRIBUTE = ("/v1/", "/v2/", "/inference/", "/pooling", "/score")  # of vLLM's own routes
+_USES_THE_MODEL = (*_BY_ATTRIBUTE, "/cohere/", "/generative_scoring")
 
 
 def _below_the_root(scope: Scope) -> Scope:
@@ -37,6 +43,15 @@ def _below_the_root(scope: Scope) -> Scope:
     return {**scope, "path": path, "root_path": ""}
 
 
+def _refuse_adapters(service: Service, scope: Scope) -> None:
+    """vLLM's own routes know none of Slotwise's adapters, and would answer from the base model."""
+    query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
+    names = choose(RawRequest(headers_of(scope), b"", query=query), {}).names
+    if service.settings.peft_folder or not all(map(service.adapters.is_base, names)):
+        message = f"{show(scope['path'])} is vLLM's own route, and cannot serve an adapter"
+        raise RequestError(message, 404, "adapter")
+
+
 class Hosted:
     """The service, which exists only after the middleware has had to be added."""
 
@@ -44,6 +59,23 @@ class Hosted:
         self.settings = settings
         self.service: Service | None = None
         self._is_stopping = False
+
+    def attach(self, application: Starlette) -> None:
+        """A monkeypatch: the gateway goes behind all other middleware, whenever that was added.
+
+        The container's post-processing is added last, and the stack is then built at once.
+        Building it a second time would turn vLLM's HTTP metrics off.
+        """
+        build = application.build_middleware_stack
+
+        def build_with_gateway() -> ASGIApp:
+            application.user_middleware.append(Middleware(Gateway, hosted=self))
+            try:
+                return build()
+            finally:
+                application.user_middleware.pop()
+
+        application.build_middleware_stack = build_with_gateway  # type: ignore[method-assign]
 
     def open(self, service: Service, serves_text: bool, stop: Callable[[], None]) -> None:
         self.service, self.serves_text, self._stop_server = service, serves_text, stop
@@ -101,6 +133,8 @@ class Gateway:
             path in _ABOUT_THE_SERVER or path.startswith((*_FOR_CALLERS, "/static/"))
         )
         await access.check(service, scope, is_operators)
+        if path.startswith(_USES_THE_MODEL):
+            _refuse_adapters(service, scope)
         if path.startswith(_FOR_CALLERS):
             return await pass_on(service, self._vllm, scope, receive, send)
         await self._vllm(scope, receive, send)
