@@ -5,12 +5,15 @@ it has picked out the added tokens, so the model reads the same characters as or
 something else tokenises the prompt, the break is an invisible character that stays.
 """
 
+import json
 import re
 from dataclasses import replace
 from typing import Any
 
 import orjson
+import pydantic_core
 
+from slotwise.chat.printer import arguments_object
 from slotwise.protocol.chat import Call, Conversation, Message, Part, Role, TextPart
 
 BREAK, WORD_JOINER = "\ufdd2", "\u2060"
@@ -21,6 +24,8 @@ class _Tokens:
     def __init__(self, tokens: list[str]) -> None:
         tokens = sorted((token for token in tokens if len(token) > 1), key=len, reverse=True)
         self.pattern = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+        in_json = (re.escape(_json(token)[1:-1]) for token in tokens)
+        self.pattern_in_json = re.compile("|".join(in_json) or "(?!)")
         self._starts = {token[:end] for token in tokens for end in range(1, len(token))}
         self._longest = len(tokens[0]) if tokens else 0
 
@@ -47,6 +52,14 @@ class ControlTokens:
         self._special = _Tokens([token.content for token in added if token.special])
         self._all = _Tokens([t.content for t in added if t.special or _TAG.fullmatch(t.content)])
 
+    def _broken_call(self, call: Call, mark: str) -> Call:
+        """A template gets the arguments parsed, which undoes an escape such as \\u003c for <."""
+        every, arguments = self._all.broken, call.arguments
+        given = arguments_object(arguments)
+        if (broken := every(given, mark)) != given:
+            arguments = json.dumps(broken, ensure_ascii=False)
+        return Call(*every([call.id, call.name, arguments], mark))
+
     def _broken_message(self, message: Message, mark: str) -> Message:
         is_own = message.role in (Role.SYSTEM, Role.DEVELOPER, Role.ASSISTANT)
         tokens, content = self._special if is_own else self._all, message.content
@@ -62,11 +75,10 @@ class ControlTokens:
         else:
             content = tokens.broken(content, mark)
         every = self._all.broken
-        calls = (every([call.id, call.name, call.arguments], mark) for call in message.calls)
         return Message(
             every(message.role, mark),
             content,
-            tuple(Call(*fields) for fields in calls),
+            tuple(self._broken_call(call, mark) for call in message.calls),
             every(message.call_id, mark),
             every(message.name, mark),
             every(message.reasoning, mark),
@@ -74,16 +86,19 @@ class ControlTokens:
         )
 
     def _may_hold_any(self, chat: Conversation) -> bool:
-        search = self._all.pattern.search
+        search, search_json = self._all.pattern.search, self._all.pattern_in_json.search
         for message in chat.messages:
             if isinstance(message.content, list) and len(message.content) > 1:
                 return True
             fields = (message.role, message.text, message.reasoning, message.name, message.call_id)
             if search("\n".join(filter(None, fields))):
                 return True
-            if (message.calls or message.extra) and search(_json([message.calls, message.extra])):
+            if message.extra and search_json(_json(message.extra)):
                 return True
-        return bool(search(_json([chat.tools, chat.documents, chat.template_kwargs])))
+            if any(search_json(_call_json(call)) for call in message.calls):
+                return True
+        others = [chat.tools, chat.documents, chat.template_kwargs, chat.reasoning_effort]
+        return bool(search_json(_json(others)))
 
     def broken_in(self, chat: Conversation, mark: str) -> Conversation:
         if not self._may_hold_any(chat):
@@ -108,7 +123,13 @@ class ControlTokens:
             tools=tools,
             documents=every(list(chat.documents), mark),
             template_kwargs=every(chat.template_kwargs, mark),
+            reasoning_effort=every(chat.reasoning_effort, mark),
         )
+
+
+def _call_json(call: Call) -> str:
+    """Unlike orjson, this takes the integers of any size that arguments may hold."""
+    return pydantic_core.to_json([call.id, call.name, arguments_object(call.arguments)]).decode()
 
 
 def _json(value: Any) -> str:
