@@ -5,6 +5,7 @@ import json
 import pydantic
 import pytest
 
+from slotwise.chat.schemas import inlined
 from slotwise.common.errors import RequestError
 from slotwise.dialects.fields import Fields
 from slotwise.dialects.openai.messages import read_conversation
@@ -45,11 +46,12 @@ QUESTION = {"role": "user", "content": "Hi"}
 def read(local, tiny, tmp_path):
     """Return the reasoning, the text and the calls of a reply, which its stream must repeat."""
 
-    async def read_(fields, said):
+    async def read_(fields, said, **more):
         template = tmp_path / "response.json"
         template.write_text(json.dumps({"start_anchor": "assistant:", "fields": fields}))
         engine = ScriptedEngine(tiny.base, models.byte_tokenizer())
-        body = {**BODIES["chat"], "max_tokens": 99, "custom_data": {"say": said}}
+        engine.amend(context_length=1024)
+        body = {**BODIES["chat"], "max_tokens": 99, "custom_data": {"say": said}, **more}
         async with local("async", engine, response_template=template) as service:
             whole, stream = [
                 turn("chat", await service.ask({**body, "stream": streams}, route=ROUTES["chat"]))
@@ -135,6 +137,25 @@ class Trip(pydantic.BaseModel):
 
 class Tree(pydantic.BaseModel):
     branches: list["Tree"]
+
+
+class Garden(pydantic.BaseModel):
+    place: Place | None
+    tree: Tree
+
+
+async def test_a_tagged_argument_has_the_type_that_its_schema_refers_to(read):
+    tools = [{"function": {"name": "plant", "parameters": Garden.model_json_schema()}}]
+    garden = {"place": {"postcode": "1"}, "tree": {"branches": []}}
+    arguments = "".join(f"<arg={key}>{json.dumps(value)}</arg>" for key, value in garden.items())
+    said = f"<call=plant>{arguments}</call>"
+    assert await read(TAGGED, said, tools=tools) == ("", "", [("plant", garden)])
+
+
+def test_definitions_whose_copies_would_be_huge_are_not_written_out():
+    properties = {str(number): {"$ref": "#/$defs/Long"} for number in range(200)}
+    schema = {"properties": properties, "$defs": {"Long": {"description": "word " * 2000}}}
+    assert inlined(schema) == schema
 
 
 def test_a_tools_definitions_reach_a_template_that_prints_only_its_properties():

@@ -9,6 +9,7 @@ _NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs"
 _DATA = ("const", "enum", "default", "examples")
 DEFINITIONS = ("$defs", "definitions")
 _MOST_INLINED, _DEEPEST_INLINED = 10_000, 16  # schemas, and references inside one another
+_LONGEST_INLINED = 1 << 20  # characters that the copies of definitions add up to
 
 
 def map_schemas(schema: Any, change: Callable[[Json], Json]) -> Any:
@@ -26,21 +27,40 @@ def map_schemas(schema: Any, change: Callable[[Json], Json]) -> Any:
     return change(copied)
 
 
-def inlined(schema: Json) -> Json:
-    """Return the schema with no definitions, or unchanged if they recur or would be too many."""
-    targets = {
+def _definitions(schema: Json) -> dict[str, Json]:
+    """Return a schema's definitions by the references to them."""
+    return {
         f"#/{key}/{name}": target
         for key in DEFINITIONS
         if isinstance(schema.get(key), dict)
         for name, target in schema[key].items()
         if isinstance(target, dict)
     }
-    count = 0
+
+
+def with_referred_types(schema: Json) -> Json:
+    """Write each definition's type beside the references to it, even if the definition recurs."""
+    types = {name: each["type"] for name, each in _definitions(schema).items() if "type" in each}
+
+    def change(part: Json) -> Json:
+        referred = types.get(str(part.get("$ref")))
+        return {"type": referred, **part} if isinstance(referred, str) else part
+
+    typed: Json = map_schemas(schema, change) if types else schema
+    return typed
+
+
+def inlined(schema: Json) -> Json:
+    """Return the schema with no definitions, or unchanged if they recur or would be too large."""
+    targets = _definitions(schema)
+    lengths = {name: len(str(target)) for name, target in targets.items()}
+    count = length = 0
 
     def change(part: Json, depth: int = 0) -> Json:
-        nonlocal count
+        nonlocal count, length
         count += 1
-        if count > _MOST_INLINED or depth > _DEEPEST_INLINED:
+        length += lengths.get(str(part.get("$ref")), 0)
+        if count > _MOST_INLINED or depth > _DEEPEST_INLINED or length > _LONGEST_INLINED:
             raise RecursionError
         if str(part.get("$ref")) not in targets:
             return part

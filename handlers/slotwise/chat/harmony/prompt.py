@@ -7,10 +7,11 @@ from typing import NamedTuple
 import openai_harmony as harmony
 
 from slotwise.chat.harmony.chunks import check_words, chunks
+from slotwise.chat.schemas import inlined
 from slotwise.common.checks import one_of, string
 from slotwise.common.errors import RequestError, UnrenderableError, show
 from slotwise.common.turns import give_way
-from slotwise.protocol.chat import Call, Conversation, Message, Role
+from slotwise.protocol.chat import Call, Conversation, Message, Role, Tool
 
 _INSTRUCTING = (Role.SYSTEM, Role.DEVELOPER)
 # The model has three efforts, and always reasons. Clients know more.
@@ -49,6 +50,12 @@ def _developer(instructions: str, tools: list[harmony.ToolDescription]) -> _Turn
         content = content.with_function_tools(tools)
     message = harmony.Message.from_role_and_content(harmony.Role.DEVELOPER, content)
     return _Turn(message, instructions or None)
+
+
+def _described(tool: Tool) -> harmony.ToolDescription:
+    """The library prints only `any` for a reference, and for a schema that names no type."""
+    parameters = tool.parameters and {"type": "object", **inlined(tool.parameters)}
+    return harmony.ToolDescription.new(tool.name, tool.description or "", parameters)
 
 
 def _said(role: str, text: str, name: str | None = None, **header: str) -> _Turn:
@@ -150,10 +157,7 @@ class HarmonyPrompts:
         if messages and messages[0].role in _INSTRUCTING:
             instructions = messages.pop(0).text
         check_words("tools", [tool.for_template() for tool in chat.tools])
-        tools = [
-            harmony.ToolDescription.new(tool.name, tool.description or "", tool.parameters)
-            for tool in chat.tools
-        ]
+        tools = list(map(_described, chat.tools))
         preamble = [_system(chat)]
         if instructions or tools:
             preamble.append(_developer(instructions, tools))
