@@ -106,3 +106,9 @@ async def test_a_plain_chats_stream_fits_its_schema(service):
 async def test_what_a_response_repeats_fits_its_schema(service, fields):
     body = {**BODIES["responses"], **fields, "custom_data": {"say": '{"city": "Oslo"}'}}
     check("responses", "ResponseResource", (await service.ask(body)).json)
+
+
+async def test_a_namespace_that_was_sent_with_no_description_is_repeated_with_one(service):
+    tools = [{"type": "namespace", "name": "sky", "tools": BODIES["responses"]["tools"]}]
+    answer = await service.ask({"input": "a", "tools": tools, "custom_data": {"say": "No."}})
+    assert agents.turn("responses", answer).text == "No."

@@ -100,5 +100,7 @@ def read_tools(fields: Fields) -> tuple[dict[str, Offered], list[Json]]:
         if isinstance(given, Function):
             required = {"description": None, "parameters": None, "strict": None}
             sent = {**required, **sent, "type": "function"}
+        elif isinstance(given, _Namespace):
+            sent = {**sent, "description": given.description or ""}
         echoed.append(sent)
     return by_name, echoed
