@@ -18,6 +18,7 @@ from tests.support.properties import for_all
 
 NEXT = "<|end|><|start|>assistant"
 THOUGHT = "<|channel|>analysis<|message|>Hm, 日本🦜."
+ANALYSIS = "<|channel|>analysis<|message|>"
 FINAL = "<|channel|>final<|message|>"
 TO_WEATHER = "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>"
 OSLO = '{"city": "Oslo"}'
@@ -276,6 +277,52 @@ async def test_a_spent_budget_opens_the_answer(service, fields, say, budget):
     last = service.engine.sequences[-1]
     assert ENCODING.decode(last.token_ids).endswith(f"one two{NEXT}{FINAL}")
     assert bool(last.constraint) == ("response_format" in fields)
+
+
+@pytest.mark.parametrize("first", [ANALYSIS, "<|channel|>commentary<|message|>"])
+async def test_the_budget_bounds_reasoning_that_follows_another_message(service, first):
+    say, then = f"{first}one{NEXT}{ANALYSIS}two three four", [f"{FINAL}No.<|return|>"]
+    budget = len(ENCODING.encode(say, allowed_special="all")) - 2
+    read = await ask(service, say, then=then, thinking_token_budget=budget)
+    assert read.reasoning.endswith("two") and read.text.endswith("No.")
+
+
+async def test_a_model_that_reasons_again_after_its_budget_is_made_to_answer(service):
+    then = [f"<|start|>assistant{ANALYSIS}three four", "No.<|return|>"]
+    read = await ask(service, f"{ANALYSIS}one two three", then=then, thinking_token_budget=5)
+    assert read[:2] == ("one two", "No.")
+
+
+@pytest.mark.parametrize("end", ["<|return|>", "<|call|>", FINAL])
+async def test_a_named_call_is_made_however_the_reasoning_ends(service, end):
+    fields = {"tool_choice": agents.NAMED["chat"], "then": [f"{OSLO}<|return|>"]}
+    assert (await ask(service, f"Hm.{end}", **fields))[:3] == ("Hm.", "", [("weather", OSLO)])
+
+
+async def test_structured_output_follows_a_header_with_a_blank(service):
+    say, then = "<|channel|> final<|message|>Prose", [f"{OSLO}<|return|>"]
+    assert (await ask(service, say, then=then, **FORMATS["chat"])).text == OSLO
+
+
+@pytest.mark.parametrize(
+    "say",
+    [
+        '<|channel|>commentary to=weather<|message|>{"city": "Rome"}<|call|>',
+        TO_WEATHER + json.dumps('{"city": "Rome"}') + "<|call|>",
+        f"{TO_WEATHER}<|call|>",
+    ],
+)
+async def test_a_strict_call_is_constrained_however_it_begins(service, say):
+    tools = [{"function": {"name": "weather", "parameters": agents.SCHEMA, "strict": True}}]
+    read = await ask(service, say, tools=tools, then=[OSLO, "<|call|>"])
+    assert read.calls == [("weather", OSLO)]
+
+
+async def test_the_prompt_has_the_fields_that_a_tools_schema_refers_to(service):
+    place = {"type": "object", "properties": {"postcode": {"type": "string"}}}
+    schema = {"properties": {"to": {"$ref": "#/$defs/Place"}}, "$defs": {"Place": place}}
+    tools = [{"function": {"name": "go", "parameters": schema}}]
+    assert "postcode?: string" in ENCODING.decode(await prompt_for(service, QUESTION, tools=tools))
 
 
 async def test_a_final_message_is_continued(service):

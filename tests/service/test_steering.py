@@ -66,3 +66,10 @@ async def test_a_strict_call_that_the_model_chose_follows_its_schema(service, ap
     ((name, arguments),) = read.calls
     assert (read.text, name) == ("Wait.", "weather")
     jsonschema.validate(json.loads(arguments), agents.SCHEMA)
+
+
+async def test_a_strict_call_cannot_hide_its_arguments_in_a_string(service):
+    tools = [{"function": {"name": "weather", "parameters": agents.SCHEMA, "strict": True}}]
+    parts = [agents.written('{"city": "Rome"}'), '{"city": "Rome"}', "}</tool_call>"]
+    ((_, arguments),) = (await ask(service, "chat", False, parts, tools=tools)).calls
+    jsonschema.validate(json.loads(arguments), agents.SCHEMA)

@@ -11,14 +11,18 @@ import re
 
 from slotwise.admission.guidance import Guidance
 from slotwise.chat.call_scanner import ObjectEnd
+from slotwise.chat.harmony.chats import ANSWER_HEADER, THOUGHT_HEADER
+from slotwise.chat.harmony.parser import MARKERS
 from slotwise.protocol.engine import Sequence
 from slotwise.protocol.events import Output
 from slotwise.protocol.jobs import Constraint
 from slotwise.text.vocabulary import Vocabulary
 
 _BEFORE_ARGUMENTS = re.compile(
-    r'"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\Z'
-    r"|to=functions\.([^\s<]+)(?:[^<]|<\|(?:channel|constrain)\|>)*<\|message\|>\s*\Z"  # Harmony
+    r'"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\S)'
+    # Harmony's header
+    r"|to=(?:functions\.)?([^\s<]+)(?=[\s<])"
+    r"(?:[^<]|<\|(?:channel|constrain)\|>)*<\|message\|>\s*(?=\S)"
 )
 _LONGEST_HEAD = 512
 
@@ -33,21 +37,31 @@ class Steering:
         self._budget = guidance.reasoning_budget
         self._closing = vocabulary.decode(guidance.reasoning_end_ids, skip_special=False)
         self._recent, self._has_reasoned = "", False
+        self._is_new_thought = self._was_cut_short = False  # Harmony can reason many times
         self._arguments = ObjectEnd()
         self.constraint: Constraint | None = None  # a strict call's, or the late one
         self.has_acted = False
 
     def instead_of(self, token: int, output: Output) -> list[int] | None:
-        """If the token would open a strict call's arguments, return the tokens before the brace."""
+        """If the token would evade a constraint, return the tokens that lead up to that."""
         if self.constraint or self._arguments.depth:
             return None
-        if _is_reasoning(output) and not self._has_reasoned:
+        text, late = self._vocabulary.piece(token), self._guidance.late
+        if late and late.opening_ids and text in MARKERS and text != self._closing:
+            return [*self._guidance.reasoning_end_ids, *late.opening_ids]
+        if not self._guidance.strict_tools or (_is_reasoning(output) and not self._has_reasoned):
             return None
-        before, brace, _ = self._vocabulary.piece(token).partition("{")
-        head = _BEFORE_ARGUMENTS.search(self._recent + before) if brace else None
+        return self._before_strict_arguments(text)
+
+    def _before_strict_arguments(self, text: str) -> list[int] | None:
+        """If the text begins a strict call's arguments, return the tokens of what precedes them."""
+        start = len(self._recent)
+        heads = _BEFORE_ARGUMENTS.finditer(self._recent + text)
+        head = next((each for each in heads if each.end() >= start), None)
         strict = self._guidance.strict_tools.get(head[1] or head[2]) if head else None
-        if strict is None:
+        if head is None or strict is None:
             return None
+        before = text[: head.end() - start]
         self.constraint, self.has_acted = strict, True
         ids = self._vocabulary.encode(before, special=False)
         is_same = self._vocabulary.after(self._vocabulary.anchor, ids, False) == before
@@ -58,6 +72,8 @@ class Steering:
         """Take a token of the reply, and say whether a constraint ends or begins with it."""
         text = self._vocabulary.piece(token)
         self._recent = (self._recent + text)[-_LONGEST_HEAD:]
+        if text in MARKERS and self._recent.endswith(THOUGHT_HEADER):
+            self._recent, self._has_reasoned, self._is_new_thought = "", False, True
         if self._closing and self._closing in self._recent:
             self._has_reasoned = True
         if late := self._guidance.late:
@@ -85,9 +101,11 @@ class Steering:
         is_closing = any(
             self._recent.endswith(self._closing[:end]) for end in range(1, len(self._closing))
         )
-        if is_closing or not _is_reasoning(output):
+        if is_closing or not (self._is_new_thought or _is_reasoning(output)):
             return []
-        self._has_reasoned = self.has_acted = True
+        if self._was_cut_short:  # it has reasoned again, so it is now left no choice
+            opening = self._vocabulary.encode(ANSWER_HEADER, special=False)
+        self._has_reasoned = self.has_acted = self._was_cut_short = True
         return self._guidance.reasoning_end_ids + opening
 
     def steered(self, resumed: Sequence) -> Sequence:

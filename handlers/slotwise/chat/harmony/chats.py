@@ -13,9 +13,10 @@ from slotwise.protocol.jobs import Constraint
 
 VARIABLES = frozenset({"model_identity"})  # of chat_template_kwargs, beside the reasoning's
 _END, _ANALYSIS = "<|end|>", "<|channel|>analysis<|message|>"
-_ANSWER = "<|start|>assistant<|channel|>final<|message|>"
+ANSWER_HEADER = "<|start|>assistant<|channel|>final<|message|>"
+THOUGHT_HEADER = "<|start|>assistant" + _ANALYSIS
 _ANY_HEADER = re.compile(r"<\|message\|>\Z")
-_FINAL_HEADER = re.compile(r"<\|channel\|>final[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>\Z")
+_FINAL_HEADER = re.compile(r"<\|channel\|>\s*final[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>\Z")
 
 
 def is_harmony(info: EngineInfo) -> bool:
@@ -51,7 +52,7 @@ class HarmonyChats:
         rendered.stop_token_ids = frozenset((self._ids["<|call|>"], self._ids["<|return|>"]))
         rendered.hints["reasoning_ended"] = True  # so that vLLM applies a constraint at once
         # After reasoning that is cut short, a model with tools may still choose one.
-        rendered.reasoning_end = _END if chat.may_call or constraint else _END + _ANSWER
+        rendered.reasoning_end = _END if chat.may_call or constraint else _END + ANSWER_HEADER
         if chat.must_call:
             constraint = call_constraint(chat)
         part: Part = "header"
@@ -76,7 +77,7 @@ class HarmonyChats:
         """Return the header of the answer, or of a call to this tool."""
         markup = self._prompts.markup
         if tool is None:
-            return markup(_ANSWER)
+            return markup(ANSWER_HEADER)
         address = self._prompts.text(f"commentary to=functions.{tool} ")
         start, end = markup("<|start|>assistant<|channel|>"), markup("<|constrain|>json<|message|>")
         return start + address + end

@@ -22,6 +22,7 @@ _HEADER = re.compile(
 )
 _RECIPIENT = re.compile(r"to=([^\s<{]+)")
 _ANALYSIS = re.compile(r"<\|channel\|>\s*analysis")
+_FINAL = re.compile(r"<\|channel\|>\s*final")
 _LONGEST_HEADER = 512
 
 
@@ -84,7 +85,7 @@ class HarmonyParser:
         is_thought = address == "assistant" and _ANALYSIS.search(header)
         if self._tools and self._name and is_function:
             self._part = "call"
-        elif is_thought or (self._only_final and "<|channel|>final" not in header):
+        elif is_thought or (self._only_final and not _FINAL.search(header)):
             self._part = "reasoning"
         else:
             self._part = "text"
