@@ -1,5 +1,6 @@
 """Which adapters are merged, and which are refused: by the load, by `check`, and beside others."""
 
+import filecmp
 import importlib.util
 import json
 import math
@@ -231,3 +232,18 @@ async def test_a_refusal_beside_others_gives_the_command(tiny, tmp_path, local, 
     async with local(enable_lora="true") as service:
         with pytest.raises(RequestError, match=MERGE_COMMAND):
             await service.adapters.register("a", str(tmp_path / "adapter"))
+
+
+def test_a_change_to_the_base_that_peft_cannot_repeat_is_not_merged(tiny, tmp_path, run, merges):
+    folder = models.altered(tiny.a, tmp_path / "adapter", init_lora_weights="lora_ga")
+    result = run("adapters", "merge", folder, "--output", tmp_path / "merged")
+    assert result.code == 1 and "lora_ga" in result.err and not merges
+
+
+def test_two_merges_give_the_same_weights_with_the_usual_permissions(tiny, tmp_path, run, merges):
+    folder = models.altered(tiny.a, tmp_path / "adapter", init_lora_weights="pissa_niter_2")
+    one, other = (tmp_path / name / "model.safetensors" for name in ("one", "other"))
+    for weights in (one, other):
+        assert run("adapters", "merge", folder, "--output", weights.parent).code == 0
+    assert filecmp.cmp(one, other, shallow=False)
+    assert one.stat().st_mode == one.with_name("config.json").stat().st_mode

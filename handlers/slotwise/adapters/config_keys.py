@@ -91,7 +91,7 @@ def _is_set(key: str, value: Any) -> bool:
     return key in _ON_WHEN_EMPTY or value not in ("", [], {})
 
 
-def _check_init(init: Any) -> None:
+def check_init(init: Any) -> None:
     if _is_flag(init) or (isinstance(init, str) and init.lower() in _SAFE_INITS):
         return
     reason = (
@@ -115,7 +115,7 @@ def checked_keys(config: Json, engine: str) -> Json:
         raise NeedsMergeError(f"its peft_type is {show(kind)}, not LORA")
     for key, value in given.items():
         if key == "init_lora_weights":
-            _check_init(value)
+            check_init(value)
         elif key in _NOT_ON_ENGINE[engine]:
             raise NeedsMergeError(f"its {key} is not supported on the {engine} engine")
         elif key in _APPLIED:

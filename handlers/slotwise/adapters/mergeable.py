@@ -1,12 +1,19 @@
 """What an adapter's files alone say about merging it into its base. peft has the last word."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from slotwise.adapters.checkpoint import Checkpoint, is_embedding, is_head
-from slotwise.adapters.config_keys import effective_keys
-from slotwise.adapters.files import LORA_KEY, BadAdapterError, read_config, read_tensors
+from slotwise.adapters.config_keys import check_init, effective_keys
+from slotwise.adapters.files import (
+    LORA_KEY,
+    BadAdapterError,
+    NeedsMergeError,
+    read_config,
+    read_tensors,
+)
 from slotwise.adapters.targeting import is_stacked
 from slotwise.common.errors import show
 from slotwise.common.tensors import Tensor
@@ -54,6 +61,8 @@ def _check_kind(config: Json) -> None:
         raise BadAdapterError(f"peft cannot merge an adapter that sets {min(keys)}")
     if (task := config.get("task_type")) in _UNSERVED_TASKS:
         raise BadAdapterError(f"no engine serves its task_type {show(task)}")
+    with contextlib.suppress(NeedsMergeError):  # peft makes that change to the base again
+        check_init(config.get("init_lora_weights") or False)
 
 
 def _check_against_base(pairs: _Shapes, base: Checkpoint) -> None:

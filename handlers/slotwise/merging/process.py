@@ -96,6 +96,8 @@ def merge_into(output: Path, job: Job, report: Callable[[str], None]) -> Compari
         with _draft_in(output.absolute().parent) as draft:
             comparison = _run_child(job, draft, report)
             for path in filter(Path.is_file, draft.rglob("*")):
+                with contextlib.suppress(OSError):  # some file systems have no permissions
+                    path.chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
             _refuse_to_overwrite(output)

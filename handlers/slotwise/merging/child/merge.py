@@ -50,6 +50,7 @@ def _is_saved_twice(key: str, tensors: Mapping[str, Tensor], unloaded: set[str])
 def _load_adapter(model: Any, config: Any, job: Job, tensors: Mapping[str, Tensor]) -> Any:
     """This is PeftModel.from_pretrained in its two steps, as only the second says what it left."""
     renamed = getattr(model, "_checkpoint_conversion_mapping", None)
+    torch.manual_seed(0)  # PiSSA's fast SVD is random, and every instance must get one model
     try:
         tuned = peft.get_peft_model(model, config)
         result = tuned.load_adapter(job.adapter, "default", torch_device="cpu", key_mapping=renamed)
