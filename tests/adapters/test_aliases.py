@@ -207,3 +207,16 @@ async def test_an_alias_beside_the_model_directorys_adapters(tiny, tmp_path, run
         write(folder / "adapters", {"v2": 1})
         await until(lambda: share(service, "v2"))
         assert await texts(service, ["one"]) == ["22:x"]
+
+
+@pytest.mark.parametrize("content", [{"v2": 1}, {"trained_by": "Ana"}])
+async def test_a_target_that_gets_a_file_of_its_own_goes_on_serving(stored, store, content):
+    write(store, {"v1": 1})
+    async with stored() as service:
+        assert await texts(service, ["one"]) == ["11:x"]
+        write(store, content, "v1")
+        await until(lambda: "v1" in service.adapters.aliases)
+        assert await texts(service, ["one"]) == ["11:x"]
+        await until(lambda: is_broken(service))
+        (store / "v1.json").unlink()
+        await until(lambda: not is_broken(service))

@@ -5,6 +5,7 @@ Invariants:
 - A changed file replaces a proven split only once every one of its targets has been fetched and
   vetted. Until then, and for as long as that fails, the old split serves.
 - An adapter of the alias's own name counts as its first split, and may be one of its targets.
+- A target always means the adapter of that name, even if the name has since become an alias.
 - A request for a known alias never waits for its file.
 - A request whose target is unusable fails by name. It never goes to another target.
 """
@@ -66,9 +67,15 @@ class Aliases:
     async def _hold_target(self, name: str, target: str, tenant: str) -> Registration | None:
         if self._registry.is_base(target):
             return None
-        if target != name and target in self._entries and not self._is_hidden(target):
-            raise _is_an_alias(target)
-        return await self._hold_adapter(target, tenant)
+        try:
+            return await self._hold_adapter(target, tenant)
+        except RequestError as error:
+            if error.status == 404 and self._is_another_alias(name, target):
+                raise _is_an_alias(target) from None
+            raise
+
+    def _is_another_alias(self, name: str, target: str) -> bool:
+        return target != name and target in self._entries and not self._is_hidden(target)
 
     def _is_hidden(self, name: str) -> bool:
         """An adapter that the operator registered wins over anything of its name in the store."""
@@ -101,7 +108,9 @@ class Aliases:
             return self._remove(name)
         alias = self._entries.get(name) or Alias(name, not is_local)
         alias.from_store = not is_local
-        if data != alias.data or alias.problem:
+        targets = alias.split.shares if alias.split else ()
+        has_an_alias = any(self._is_another_alias(name, target) for target in targets)
+        if data != alias.data or alias.problem or has_an_alias:
             await self._take(alias, data, tenant)
         if name not in self._entries:
             self._entries[name] = alias
