@@ -147,3 +147,30 @@ async def test_a_record_of_format_1_opens(start, folder, tiny):
     (state / "changes.json").write_text(json.dumps(record))
     async with start() as service:
         assert await answers(service, "kept", "own") == ["11:x", 404]
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
+async def test_a_half_copied_model_directory_ends_no_change(start, folder, tiny, name):
+    async with start() as service:
+        await service.adapters.update("own", str(tiny.b))
+    file = folder / "adapters" / "own" / name
+    file.write_bytes(file.read_bytes()[:100])
+    async with start() as service:
+        assert await answers(service, "own") == ["22:x"]
+
+
+async def test_an_update_saves_the_weights_after_tmpdir_was_cleaned(start, folder):
+    async with start() as service:
+        (service.adapters.entries["own"].adapter.path / "adapter_model.safetensors").unlink()
+        await service.adapters.update("own", pin=True)
+    (folder / "adapters" / "own" / "adapter_model.safetensors").unlink()
+    async with start() as service:
+        assert await answers(service, "own") == ["11:x"]
+
+
+async def test_changes_that_cannot_serve_without_lora_are_named(start, folder, tiny, capsys):
+    async with start() as service:
+        await service.adapters.register("new", str(tiny.b))
+    shutil.rmtree(folder / "adapters")
+    async with start():
+        assert "the live adapters new are not served" in "".join(capsys.readouterr())

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import pydantic
 
-from slotwise.adapters.files import CONFIG
+from slotwise.adapters.files import CONFIG, BadAdapterError, read_config, read_tensors
 from slotwise.adapters.registration import Registration
 from slotwise.adapters.versions import version_of
 from slotwise.common.errors import LoadError, describe
@@ -137,8 +137,10 @@ class LastingChanges:
         for folder in find_adapters(self._model_dir):
             if folder.name == name:
                 try:
+                    read_config(folder)  # these two fail for a folder that is half copied
+                    read_tensors(folder)
                     return version_of(folder)
-                except OSError:
+                except (OSError, BadAdapterError):
                     return "unreadable"
         return None
 

@@ -104,7 +104,10 @@ class Registration:
         return new
 
     def has_lost_its_copy(self) -> bool:
-        if self.state is not AdapterState.UNLOADED or self.adapter is None:
+        return self.state is AdapterState.UNLOADED and self.lacks_files()
+
+    def lacks_files(self) -> bool:
+        if self.adapter is None:
             return False
         folder = self.adapter.path
         return not ((folder / CONFIG).exists() and any((folder / n).exists() for n in WEIGHTS))

@@ -156,7 +156,8 @@ class Registry:
             pin = old.pin if pin is None else pin
             preload = old.preload if preload is None else preload
             new = Registration(name, src or old.src, pin, preload, roots=roots)
-            if old.failure or new.src != old.src or await _has_changed(old):
+            cannot_be_saved = not old.saved and old.lacks_files()
+            if old.failure or cannot_be_saved or new.src != old.src or await _has_changed(old):
                 return await self.install(new, answered)
             try:
                 async with self._saving:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from slotwise.adapters.copies import Copies
 from slotwise.adapters.lasting import LastingChanges
+from slotwise.adapters.names import LORA_OFF
 from slotwise.adapters.registration import Registration
 from slotwise.adapters.registry import Registry
 from slotwise.common.errors import LoadError, RequestError
@@ -24,7 +25,7 @@ async def fill(
         for record in records:
             await _restore(registry, copies, record)
     else:
-        changed = await _apply(registry, lasting) if lasting and settings.enable_lora else set()
+        changed = await _apply(registry, settings, lasting) if lasting else set()
         for folder in find_adapters(settings.model_dir):
             if folder.name not in changed:
                 with contextlib.suppress(RequestError):
@@ -56,9 +57,13 @@ async def _restore(registry: Registry, copies: Copies, record: Json) -> None:
     log.info("adapter %s restored", label(entry.name))
 
 
-async def _apply(registry: Registry, lasting: LastingChanges) -> set[str]:
+async def _apply(registry: Registry, settings: Settings, lasting: LastingChanges) -> set[str]:
     """Return the names that the model directory must leave alone, even if their weights fail."""
     changes = await asyncio.to_thread(lasting.read)
+    if not settings.enable_lora:
+        if names := [label(name) for name, change in changes.items() if change.adapter]:
+            log.warning("the live adapters %s are not served: %s", ", ".join(names), LORA_OFF)
+        return set()
     for name, change in changes.items():
         if saved := change.adapter:
             entry = Registration(name, saved.src, saved.pin, saved.preload, saved.fingerprint)
