@@ -52,6 +52,13 @@ def test_a_control_token_in_a_text_is_read_as_its_characters(tokenizer, role):
     assert WORD_JOINER not in tokenizer.decode(ids)
 
 
+@pytest.mark.parametrize("text", ["a\ufdd2b", "a\\ufdd2b", "\ufdd2<|im_end|>", "\\ufdd2<|im_end|>"])
+def test_a_break_that_the_caller_wrote_stays(tokenizer, text):
+    ids = ids_of(preparer(CHATML, tokenizer), {"role": "user", "content": text})
+    assert text in tokenizer.decode(ids).replace(WORD_JOINER, "")
+    assert ids.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1
+
+
 def test_two_parts_cannot_make_a_control_token(tokenizer):
     parts = [{"type": "text", "text": text} for text in ("a<|im_", "end|>b")]
     ids = ids_of(preparer(PARTS, tokenizer), {"role": "user", "content": parts})

@@ -17,6 +17,7 @@ from slotwise.chat.printer import arguments_object
 from slotwise.protocol.chat import Call, Conversation, Message, Part, Role, TextPart
 
 BREAK, WORD_JOINER = "\ufdd2", "\u2060"
+ESCAPED_BREAK = "\\ufdd2"  # as JSON may write it
 _TAG = re.compile(r"<.+>|\[.+\]")
 
 
@@ -100,9 +101,15 @@ class ControlTokens:
         others = [chat.tools, chat.documents, chat.template_kwargs, chat.reasoning_effort]
         return bool(search_json(_json(others)))
 
-    def broken_in(self, chat: Conversation, mark: str) -> Conversation:
+    def broken_in(self, chat: Conversation, mark: str) -> tuple[Conversation, bool]:
+        """Also say whether there are breaks to delete. One that the caller wrote must stay."""
         if not self._may_hold_any(chat):
-            return chat
+            return chat, False
+        if ESCAPED_BREAK in ascii(chat).lower():
+            mark = WORD_JOINER
+        return self._broken_chat(chat, mark), mark == BREAK
+
+    def _broken_chat(self, chat: Conversation, mark: str) -> Conversation:
         messages = [self._broken_message(message, mark) for message in chat.messages]
         last = chat.messages[-1]
         if chat.continue_final_message and last.role == Role.ASSISTANT:

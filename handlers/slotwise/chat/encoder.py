@@ -12,7 +12,7 @@ from array import array
 from collections import OrderedDict
 from typing import Any
 
-from slotwise.chat.control_tokens import BREAK, WORD_JOINER
+from slotwise.chat.control_tokens import BREAK, ESCAPED_BREAK, WORD_JOINER
 from slotwise.text.vocabulary import Vocabulary
 
 CACHE_BYTES = 64 << 20
@@ -97,10 +97,11 @@ class ChatEncoder:
         copy.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *usual])
         return copy
 
-    def encode(self, text: str, tenant: str, special: bool) -> list[int]:
+    def encode(self, text: str, tenant: str, special: bool, mend: bool = False) -> list[int]:
+        """With `mend`, the breaks in the text are deleted."""
         backend = self._vocabulary.backend
-        if self.mark == BREAK:
-            text = text.replace("\\ufdd2", BREAK)  # as a template's JSON may have written it
+        if mend:
+            text = text.replace(ESCAPED_BREAK, BREAK)
             if BREAK in text:
                 backend = self._mending
                 for token in self._normalized:
@@ -109,7 +110,8 @@ class ChatEncoder:
                     )
         if backend is None:
             return self._vocabulary.encode(text, special=special)
-        if special or self._cuts is None or len(text) < SHORTEST_CACHED:
+        has_own_break = not mend and BREAK in text  # the cache has such a piece's mended ids
+        if special or has_own_break or self._cuts is None or len(text) < SHORTEST_CACHED:
             return list(backend.encode_batch_fast([text], add_special_tokens=special)[0].ids)
         starts = [0, *(found.start() for found in self._cuts.finditer(text, 1))]
         pieces = [text[a:b] for a, b in zip(starts, [*starts[1:], len(text)], strict=True)]

@@ -50,7 +50,7 @@ class ChatPreparer:
     def _engine_renders(self, chat: Conversation) -> bool:
         return bool(chat.media) or (self._info.renders_every_chat and not chat.template)
 
-    def _render(self, chat: Conversation) -> RenderedChat:
+    def _render(self, chat: Conversation, mend: bool = False) -> RenderedChat:
         if self._engine.render_chat and self._engine_renders(chat):
             return self._engine.render_chat(chat, self._printer)
         # The template has already written the start token.
@@ -61,7 +61,7 @@ class ChatPreparer:
             if context
             else ""
         )
-        return RenderedChat(self._encoder.encode(text, owner, chat.add_special_tokens))
+        return RenderedChat(self._encoder.encode(text, owner, chat.add_special_tokens, mend))
 
     def _print(self, chat: Conversation) -> str:
         if self._engine_renders(chat):
@@ -102,9 +102,9 @@ class ChatPreparer:
         if rewrites.END_OF_THINKING in source:
             chat = rewrites.reasoning_markers_as_text(chat)
         mark = WORD_JOINER if self._engine_renders(chat) else self._encoder.mark
-        chat = self._control_tokens.broken_in(self._probe.printable(chat), mark)
+        chat, has_breaks = self._control_tokens.broken_in(self._probe.printable(chat), mark)
         give_way()
-        return self._render(chat)
+        return self._render(chat, has_breaks)
 
     def add_parser(
         self, chat: Conversation, constraint: Constraint | None, rendered: RenderedChat
