@@ -24,8 +24,8 @@ def _add_cpu_backend(module):
 def _use_torch_for_top_k(module):
     """The interpreter cannot run the top-k and top-p kernel."""
     module.HAS_TRITON = False
-    if hasattr(module, "_cpu_topk_topp_exact_op"):  # a kernel that the CPU build lacks
-        module.apply_top_k_top_p_cpu = module.apply_top_k_top_p_pytorch
+    # From 0.36, vLLM would then call a kernel that the CPU build lacks.
+    module.apply_top_k_top_p_cpu = module.apply_top_k_top_p_pytorch
 
 
 def _use_cpu_kernel_for_experts(module):
