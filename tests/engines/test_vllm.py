@@ -176,11 +176,15 @@ async def check_an_overflow_beside_drafts(local, folder):
 @pytest.mark.gpu_runner
 @pytest.mark.long
 async def test_speculation_carries_several_tokens_in_a_step_beside_an_adapter(tiny, tmp_path):
+    from slotwise.engines.vllm import compat
+
     config = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}'
     prompt, allowed = "AB" * 9, [65, 66]
     adapters = {"a": tiny.a}
     only_the_best = {"do_sample": True, "temperature": 1.5, "top_k": 1}
     options = {"speculative_config": config, "max_num_batched_tokens": 64}
+    if compat.EMBEDDING_LORA_IS_OPT_IN:  # the adapter that overflows needs it
+        options["enable_lora_embedding_modules"] = "true"
     async with deploy(tmp_path, "vllm", tiny.base, adapters, **options) as local:
         steps, adapted, sampled = await asyncio.gather(
             steps_of(local.engine, sequence(prompt, 24, options={"allowed_token_ids": allowed})),

@@ -91,11 +91,13 @@ def test_a_customer_is_known_confined_and_billed(host):
 
     def answers(name):
         header = {"X-Amzn-SageMaker-Adapter-Identifier": name}
+        # The complete DJL answers an unknown name in `adapter` itself.
+        field = "adapter_id" if host.host == "djl" and djl.COMPLETE else "adapter"
         return [
             post(host, lmi("hi", adapter_id=name), key("blue")),
             post(host, {"prompt": "hi", "model": name}, key("blue")),
             post(host, lmi("hi"), key("blue", **header)),
-            post(host, lmi("hi"), key("blue"), f"/invocations?adapter={name}"),
+            post(host, lmi("hi"), key("blue"), f"/invocations?{field}={name}"),
         ]
 
     for hidden, absent in zip(answers("a"), answers("z"), strict=True):
