@@ -41,7 +41,9 @@ def test_check_reads_the_containers_variables_as_flags(check, directory):
     lines += (
         ' SM_VLLM_LORA_MODULES=["a=/opt/ml/model/a"] SM_VLLM_MODEL=/opt/ml/model SM_VLLM_PORT=1'
     )
-    report = check(directory(), lines)
+    folder = directory()
+    (folder / "a").mkdir()
+    report = check(folder, lines)
     values = {name: row["value"] for name, row in report["settings"].items()}
     assert report["findings"] == [] and "vLLM image" in report["assumption"]
     assert (values["option.max_num_seqs"], values["option.served_model_name"]) == (7, "x,y")
@@ -55,6 +57,7 @@ def test_check_reads_the_containers_variables_as_flags(check, directory):
         ("SM_VLLM_MAX_NUM_SEQS=7 OPTION_MAX_NUM_SEQS=8", {}, "contradicts"),
         ("SM_VLLM_API_SERVER_COUNT=2", {}, "its own limits"),
         ("SM_VLLM_LORA_MODULES=nameless", {}, "cannot read"),
+        ("SM_VLLM_LORA_MODULES=a=/opt/ml/model/gone", {}, "not in the model data"),
         ("SM_VLLM_SKIP_TOKENIZER_INIT=true", {}, "cannot honour"),
         ("HF_MODEL_ID=org/model", NO_MODEL, "SM_VLLM_MODEL"),
         ("", {"model.py": "def custom_ping_handler(): pass"}, "never be called"),

@@ -60,6 +60,7 @@ def test_a_base_that_has_moved_can_be_named(tiny, dora, run, tmp_path, merges):
     folder = models.altered(dora.folder, tmp_path / "adapter", base_model_name_or_path=gone)
     command = ["adapters", "merge", folder, "--output", tmp_path / "new" / "out"]
     assert "give --base" in run(*command).err
+    assert "is not a folder" in run(*command, "--base", gone).err
     assert run(*command, "--base", tiny.base).code == 0
     assert_equals_peft(tmp_path / "new" / "out", dora.peft)
 

@@ -35,6 +35,8 @@ def _fetch(adapter: str) -> Path:
 
 def _base_of(folder: Path, given: str | None) -> Settings:
     config = read_config(folder)
+    if given and given.startswith(("/", ".")) and not Path(given).is_dir():
+        raise BadAdapterError(f"--base {given} is not a folder")
     if given:
         return Settings(model_id=given)
     named = config.get("base_model_name_or_path")

@@ -61,6 +61,17 @@ def _flags(variables: Mapping[str, str], findings: Findings) -> dict[str, Any]:
     return {**flags, "engine_flags": flags.keys() & of_engine.keys()}
 
 
+def _check_listed_adapters(flags: Mapping[str, Any], model_dir: Path, findings: Findings) -> None:
+    """A path outside the model data may be in the image, so nothing is known of it."""
+    for adapter in flags.get("lora_modules", ()):
+        path = Path(adapter.path)
+        if not path.is_relative_to(paths.MOUNT):
+            continue
+        if not (model_dir / path.relative_to(paths.MOUNT)).exists():
+            source = f"environment {images.FLAG_PREFIX}LORA_MODULES"
+            findings.error(source, f"{adapter.path} is not in the model data")
+
+
 def _by_its_variable(entry: Entry) -> Entry:
     if not entry.source.startswith("--"):
         return entry
@@ -80,6 +91,11 @@ def predict(
         flags.setdefault("model", hub_id)
     if flags.get("model", "").rstrip("/") == paths.MOUNT:
         del flags["model"]
+    if "config" in flags:
+        source = f"environment {images.FLAG_PREFIX}CONFIG"
+        findings.warn(source, "the flags in that file are not checked until the server starts")
+    if has_data:
+        _check_listed_adapters(flags, model_dir, findings)
     entries = vllm_flags.gather(flags, variables, model_dir, findings)
     entries = {key: _by_its_variable(entry) for key, entry in entries.items()}
     paths.check_paths(entries, model_dir if has_data else None, findings)
