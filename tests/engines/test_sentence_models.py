@@ -15,7 +15,6 @@ from tests.support.local import serving_for_real
 from tests.support.servers import POOLING_ON_CPU, write_model_dir
 
 pytestmark = pytest.mark.slow
-ENGINES = ["torch", pytest.param("vllm", marks=pytest.mark.vllm)]
 VLLM_IN_LONG_TESTS = pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.long])
 TEXTS, LONG = ["One", "A MUCH longer text than that", "two words"], "It goes on and on. " * 9
 QUERY = "Which?"
@@ -97,7 +96,7 @@ async def test_prompts_residual_layers_and_truncate_dim(tmp_path, engine):
         near(answer.json, expected)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["torch", VLLM_IN_LONG_TESTS])
 async def test_a_reranker_with_a_template_and_prompts(tmp_path, engine):
     base = built.llama(tmp_path / "base", CLASSIFIER, built.RERANKER_TEMPLATE, num_labels=1)
     arguments = {"prompts": {"web": "Web. ", "law": "Law. "}, "default_prompt_name": "web"}

@@ -60,12 +60,13 @@ def without_ids(records):
 
 
 @pytest.mark.vllm
+@pytest.mark.long  # CI kills a real core in test_vllm_plugin.py
 @pytest.mark.parametrize(
     ("host", "mode"),
     [
         ("native", "async"),
-        pytest.param("djl", "async", marks=[pytest.mark.djl, pytest.mark.long]),
-        pytest.param("djl", "rolling", marks=[pytest.mark.djl, pytest.mark.long]),
+        pytest.param("djl", "async", marks=pytest.mark.djl),
+        pytest.param("djl", "rolling", marks=pytest.mark.djl),
     ],
 )
 def test_streams_outlive_vllms_core_and_sigkill_leaves_no_engine(tiny, tmp_path, host, mode):

@@ -23,7 +23,7 @@ TEXTS = [
 ]
 LONG, QUERY = "Norway has a long coast. " * 200, "What is the capital of Norway?"
 WHERE = [
-    deployment("native", "async", "torch"),
+    deployment("native", "async", "torch", long=True),
     deployment("djl", "async", "torch"),
     deployment("native", "async", "vllm", long=True),
 ]
@@ -72,7 +72,10 @@ def test_embeddings(tmp_path, where):
     assert foreign.status == 400 and "check_embedding_ctx_length=False" in foreign.error
 
 
-@pytest.mark.parametrize("where", [WHERE[0], deployment("djl", "rolling", "vllm", long=True)])
+@pytest.mark.parametrize(
+    "where",
+    [deployment("native", "async", "torch"), deployment("djl", "rolling", "vllm", long=True)],
+)
 def test_reranking(tmp_path, where):
     from sentence_transformers import CrossEncoder
 

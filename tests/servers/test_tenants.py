@@ -83,7 +83,7 @@ def test_the_store_works_under_djl(tiny, tmp_path, bucket, mode):
 
 
 @pytest.mark.djl
-@pytest.mark.parametrize("mode", ["rolling", "async"])
+@pytest.mark.parametrize("mode", [pytest.param("rolling", marks=pytest.mark.long), "async"])
 def test_a_frozen_worker_is_replaced(tiny, tmp_path, mode):
     with new_server(tiny, tmp_path, "djl", mode, "scripted", stall_timeout=1) as server:
         old = server.worker()
