@@ -36,12 +36,9 @@ def before_the_engine(configure: Callable[[argparse.Namespace], None]) -> None:
 
 def given_flags(flags: argparse.Namespace) -> Json:
     """Return those that differ from vLLM's defaults."""
+    # The module that defines it has moved between releases, but the command always imports it.
+    from vllm.entrypoints.cli.serve import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    if vllm.__version_tuple__[:2] >= (0, 36):
-        from vllm.entrypoints.common.cli_args import make_arg_parser
-    else:
-        from vllm.entrypoints.launchers.cli_args import make_arg_parser
 
     defaults = vars(make_arg_parser(FlexibleArgumentParser()).parse_args([]))
     given = {
