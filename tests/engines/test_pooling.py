@@ -12,7 +12,7 @@ import transformers
 from slotwise.common.errors import LoadError
 from tests.support import models
 from tests.support import sentence_models as built
-from tests.support.deployments import ENGINES, deploy
+from tests.support.deployments import ENGINES, ON_GPU_RUNNER, deploy
 from tests.support.sentence_models import bert
 
 pytestmark = pytest.mark.slow
@@ -139,6 +139,12 @@ async def test_a_model_without_the_files_gives_its_last_state(tiny, tmp_path, en
     )
 
 
+def pools_only_the_last_token():
+    import vllm
+
+    return ON_GPU_RUNNER and vllm.__version_tuple__ < (0, 28)
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 async def test_adapters_of_a_model_with_a_template_among_bad_requests(tiny, tmp_path, engine):
     """The files are in the newest form, whose pooling some releases of vLLM cannot read."""
@@ -163,9 +169,12 @@ async def test_adapters_of_a_model_with_a_template_among_bad_requests(tiny, tmp_
         {"inputs": TEXTS, "adapters": names},
         {"inputs": TEXTS, "model": "b", "input_type": "query"},
     ]
-    async with deploy(
-        tmp_path / "model", engine, tmp_path / "saved", adapters, task="embed"
-    ) as local:
+    deployment = deploy(tmp_path / "model", engine, tmp_path / "saved", adapters, task="embed")
+    if engine == "vllm" and pools_only_the_last_token():
+        with pytest.raises(LoadError, match="VLLM_USE_V2_MODEL_RUNNER"):
+            await deployment.__aenter__()
+        return
+    async with deployment as local:
         mixed, of_b, *bad = await asyncio.gather(*map(local.ask, [*good, *(b[0] for b in BAD)]))
         tokens = local.metric("slotwise_prompt_tokens_total", adapter="b")
 

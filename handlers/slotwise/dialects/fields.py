@@ -97,7 +97,7 @@ class Fields:
     def unknown(self, name: str, also_known: Iterable[str]) -> RequestError:
         known = {*self._asked, *also_known}
         known.update(alias for alias, target in ALIASES.items() if target in known)
-        match = nearest(name, known)
+        match = nearest(name, known - {name})
         hint = f'; did you mean "{match}"?' if match else ""
         return RequestError(f"unknown parameter {show(name)}{hint}", param=name[:80])
 

@@ -156,6 +156,11 @@ class Pooler:
         info.vet_adapter(self._settings, self._info, adapter)
 
     async def check_task(self, llm: Any) -> None:
+        if compat.version() < (0, 28) and compat.uses_gpu_runner(llm.vllm_config):
+            raise LoadError(
+                "before vLLM 0.28, model runner V2 returns the last token's state whatever the "
+                "model's pooling is; unset VLLM_USE_V2_MODEL_RUNNER"
+            )
         if self._task not in await llm.get_supported_tasks():
             raise LoadError(
                 f"vLLM cannot run this model's task, {self._task}; "
