@@ -13,15 +13,19 @@ LENGTH, PAUSES = 450, "slotwise_sequences_resumed_total"
 OPTIONS = {"max_num_seqs": 4, "tenant_header": "team"}
 
 
+def lengths(service):
+    return [len(output.ids) for each in service.service.exchanges for output in each.outputs]
+
+
 def longest(service):
-    outputs = [output for each in service.service.exchanges for output in each.outputs]
-    return max((len(output.ids) for output in outputs), default=0)
+    return max(lengths(service), default=0)
 
 
 async def crowd(service, count=10, **fields):
     body = lmi("Hello", LENGTH, True, min_tokens=LENGTH, **fields)
     answers = [service.start(body, {"team": "a"})[1] for _ in range(count)]
-    await until(lambda: longest(service) > 2)
+    places = min(count, OPTIONS["max_num_seqs"])
+    await until(lambda: sum(length > 2 for length in lengths(service)) >= places)
     return answers
 
 
