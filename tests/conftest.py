@@ -1,4 +1,5 @@
 import atexit
+import gc
 import importlib.util
 import os
 import shutil
@@ -23,6 +24,8 @@ os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="slotwise-state-")
 atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+# As the service does. At the default, collections add seconds to importing torch and vLLM.
+gc.set_threshold(50_000)
 
 # The same examples on every run, and no test fails for being slow.
 hypothesis.settings.register_profile(

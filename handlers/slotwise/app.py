@@ -83,6 +83,9 @@ async def start(
     prepare_process(settings)
     # The tokenizer's own thread pool only spins when it is given one text at a time.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # At the default threshold, importing an engine or decoding one body of many lists starts
+    # several full garbage collections.
+    gc.set_threshold(50_000)
 
     # Before the engine, so that a mistake in model.py costs seconds, not minutes.
     named = settings.output_formatter
@@ -121,8 +124,6 @@ async def start(
     gc.collect()
     gc.freeze()
     atexit.register(gc.unfreeze)  # or native libraries report their objects as leaked
-    # By default, decoding one body of many lists would start several full collections.
-    gc.set_threshold(50_000)
     # While a thread reads a large body, the event loop waits this long for the GIL after each
     # system call, and the torch engine after each operation.
     sys.setswitchinterval(0.0002)
