@@ -13,6 +13,7 @@ import sys
 import time
 
 _SCAN_SECONDS = 30
+_FLUSH_SECONDS = 1.0  # for a line to reach the log through the owner's filter, which is killed too
 _STARTING = b"s"
 _Process = tuple[int, int]  # an id and a start time, since ids are used again
 
@@ -122,6 +123,7 @@ def _reap(owner: int, frozen_after: float) -> None:
                 print(
                     f"CRITICAL the worker was frozen for {frozen_after:g} s; ending it", flush=True
                 )
+                time.sleep(_FLUSH_SECONDS)
                 family = descendants(family)
                 os.kill(owner, signal.SIGKILL)
                 break
