@@ -68,16 +68,21 @@ class _Call:
 
     async def _upload(self) -> AsyncIterator[bytes]:
         while True:
+            # A timer, since `wait_for` would start a task for a body that has usually arrived.
+            timer = self._loop.call_later(IDLE_SECONDS, self._give_up_on_body)
             try:
-                message = await asyncio.wait_for(self._receive(), IDLE_SECONDS)
-            except asyncio.TimeoutError:
-                raise RequestError("the client stopped sending its body", 408) from None
+                message = await self._receive()
+            finally:
+                timer.cancel()
             if message["type"] == "http.disconnect":
                 raise RequestError(_GONE, CLOSED)
             yield message.get("body", b"")
             if not message.get("more_body"):
                 self._watcher = self._loop.create_task(self._watch())
                 return
+
+    def _give_up_on_body(self) -> None:
+        self._exchange.stop(RequestError("the client stopped sending its body", 408))
 
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
