@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from prometheus_client import REGISTRY
+from prometheus_client import REGISTRY, Histogram
 
 from slotwise.common.errors import RequestError
 from tests.fuzz.peft_search import search_adapters
@@ -161,6 +161,31 @@ def vllm_counts():
     return np.array([sum(s.value for s in samples if s.name == name) for name in names])
 
 
+def latency_samples(registry):
+    names = ("vllm:inter_token_latency_seconds_bucket", "vllm:inter_token_latency_seconds_sum")
+    samples = [sample for family in registry.collect() for sample in family.samples]
+    return {sample.labels.get("le"): sample.value for sample in samples if sample.name in names}
+
+
+async def check_latency_histogram(deployed):
+    """vLLM's must equal one that observes every token by itself."""
+    before = latency_samples(REGISTRY)
+    bounds = [float(bound) for bound in before if bound]
+    expected = Histogram("vllm:inter_token_latency_seconds", "", buckets=bounds, registry=None)
+
+    def record(scheduler, totals, **named):
+        for seconds in totals.inter_token_latencies_iter if totals else ():
+            expected.observe(seconds)
+
+    manager = deployed.engine.llm.logger_manager
+    loggers = [*manager.stat_loggers, mock.Mock(record=record)]
+    with mock.patch.object(manager, "stat_loggers", loggers):
+        await asyncio.gather(*(deployed.ask(lmi("Count", 8, min_tokens=8)) for _ in range(4)))
+    added = {bound: value - before[bound] for bound, value in latency_samples(REGISTRY).items()}
+    assert added["+Inf"] == 4 * 7
+    assert added == pytest.approx(latency_samples(expected))
+
+
 async def test_every_token_is_scored_and_counted_with_or_without_the_shortcut(deployed):
     adapter, prompt = deployed.sources["a"], models.ids_of("Count")
     tokens = models.reference(deployed.base, prompt, 6, adapter, min_new_tokens=6)
@@ -188,6 +213,7 @@ async def test_every_token_is_scored_and_counted_with_or_without_the_shortcut(de
             await check()
         assert (vllm_counts() - before).tolist() == [6, 6, 5]
         assert bool(scored.call_count) == is_on and not shortcut._followed
+    await check_latency_histogram(deployed)
 
 
 async def test_a_short_seeded_search_finds_nothing(deployed):

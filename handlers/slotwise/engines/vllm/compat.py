@@ -3,7 +3,9 @@
 `worker.py` is the part that runs inside vLLM's worker processes.
 """
 
+import bisect
 import os
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +15,7 @@ import vllm
 from vllm import envs
 from vllm.config.lora import LoRAConfig
 from vllm.platforms import current_platform
+from vllm.v1.metrics.loggers import PrometheusStatLogger
 
 from slotwise.common import processes
 from slotwise.common.errors import NotFiniteError
@@ -160,6 +163,25 @@ def _decode_small_arrays_directly(decoder: Any) -> None:
     decoder.decoder = msgspec.msgpack.Decoder(kind, ext_hook=decoder.ext_hook, dec_hook=hook)
 
 
+def _observe_equal_latencies_together(logger: Any) -> None:
+    """A monkeypatch. A step's tokens mostly have one latency, and vLLM observes it for each."""
+    usual = logger.record
+
+    def record(scheduler: Any, totals: Any, *, engine_idx: int, **named: Any) -> None:
+        if totals is None:
+            usual(scheduler, totals, engine_idx=engine_idx, **named)
+            return
+        latencies, totals.inter_token_latencies_iter = totals.inter_token_latencies_iter, []
+        usual(scheduler, totals, engine_idx=engine_idx, **named)
+        totals.inter_token_latencies_iter = latencies  # for any logger that comes later
+        histogram = logger.histogram_inter_token_latency[engine_idx]
+        for seconds, count in Counter(latencies).items():
+            histogram._sum.inc(seconds * count)
+            histogram._buckets[bisect.bisect_left(histogram._upper_bounds, seconds)].inc(count)
+
+    logger.record = record
+
+
 def fail_requests_with_nans(llm: Any) -> None:
     """A monkeypatch: give such a request's collector an error, ahead of the token that it got."""
     processor = llm.output_processor
@@ -193,6 +215,9 @@ class Shortcut:
         if self.is_on:
             self._usual, processor.process_outputs = processor.process_outputs, self._process
             _decode_small_arrays_directly(llm.engine_core.decoder)
+            for logger in llm.logger_manager.stat_loggers if llm.logger_manager else ():
+                if type(logger) is PrometheusStatLogger:  # a subclass has other histograms
+                    _observe_equal_latencies_together(logger)
 
     def follow(
         self, collector: Any, take: Callable[[Step], None], alternatives: int | None
