@@ -12,6 +12,7 @@ import torch
 from slotwise.adapters.files import read_tensors
 from slotwise.common.errors import RequestError
 from tests.fuzz.peft_adapters import ALWAYS_SERVED, PROMPT, lora_arguments, recipes, save
+from tests.fuzz.seeding import seeded
 from tests.support import models
 from tests.support.client import lmi
 from tests.support.deployments import ROUNDING
@@ -74,10 +75,7 @@ async def search_adapters(local, seed, examples):
     """Run one seeded search, and return how many adapters had each outcome."""
     loop, outcomes = asyncio.get_running_loop(), Counter()
 
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=examples, derandomize=False, phases=[hypothesis.Phase.generate]
-    )
+    @seeded(seed, examples)
     @hypothesis.given(recipes(lora_arguments(models.load(local.base))))
     def run(recipe):
         with tempfile.TemporaryDirectory() as folder:

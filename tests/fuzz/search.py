@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from tests.fuzz import oracle
 from tests.fuzz.requests import requests
+from tests.fuzz.seeding import seeded
 from tests.support import models
 from tests.support.client import lmi
 from tests.support.well_typed import assert_well_typed
@@ -45,13 +46,7 @@ async def search(local, seed, examples):
         assert_well_typed(sequence, local.engine.info)
         return generate(sequence, sink)
 
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=examples,
-        derandomize=False,
-        # Shrinking would send its smaller cases to an engine that may have died.
-        phases=[hypothesis.Phase.generate],
-    )
+    @seeded(seed, examples)
     @hypothesis.given(st.lists(requests(local), min_size=1, max_size=6))
     def run(batch):
         try:

@@ -29,6 +29,7 @@ from sentence_transformers.sentence_transformer.modules import (
 )
 
 from slotwise.common.errors import LoadError
+from tests.fuzz.seeding import seeded
 from tests.support import sentence_models as built
 from tests.support.deployments import deploy
 
@@ -248,10 +249,7 @@ async def search(bases, seed, examples):
     """Run one seeded search, and count its outcomes. `bases` is a folder for it to keep."""
     loop, outcomes = asyncio.get_running_loop(), Counter()
 
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=examples, derandomize=False, phases=[hypothesis.Phase.generate]
-    )
+    @seeded(seed, examples)
     @hypothesis.given(_recipes())
     def run(recipe):
         outcomes[_try(recipe, bases, loop)] += 1

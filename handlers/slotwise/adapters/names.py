@@ -24,7 +24,7 @@ class Names:
         """`changes` has the names whose registration is under way."""
         self._settings, self._entries, self._changes = settings, entries, changes
         self._aliases = aliases
-        self._base_names = {"", "dummy", *settings.served_names}
+        self._base_names = settings.base_names
 
     def is_base(self, name: str) -> bool:
         return name in self._base_names

@@ -2,12 +2,12 @@
 
 import copy
 import itertools
-import queue
 from collections import abc
 from typing import Any, NamedTuple
 
 from slotwise.common.checks import wrong
 from slotwise.common.errors import RequestError
+from slotwise.common.spares import Spares
 from slotwise.protocol.engine import PoolingInfo
 from slotwise.protocol.jobs import PoolJob
 
@@ -34,9 +34,8 @@ class SharedTokenizer:
 
     def __init__(self, tokenizer: Any) -> None:
         self.plain = tokenizer
-        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        for _ in range(2):  # so that a second tenant need not wait for its copy to be made
-            self._idle.put(copy.deepcopy(tokenizer))
+        # Two are ready, so that a second tenant need not wait for its copy to be made.
+        self._copies = Spares(lambda: copy.deepcopy(tokenizer), ready=2)
         self.keeps_start = tokenizer.truncation_side != "left"
         self.named_special = set(tokenizer.all_special_ids)
         added = tokenizer.added_tokens_decoder
@@ -45,11 +44,7 @@ class SharedTokenizer:
     def __call__(
         self, texts: list[Any], keep: int | None = None, keeps_start: bool = True, **options: Any
     ) -> Any:
-        try:
-            tokenizer = self._idle.get_nowait()
-        except queue.Empty:
-            tokenizer = copy.deepcopy(self.plain)
-        try:
+        with self._copies.borrow() as tokenizer:
             tokenizer.truncation_side = "right" if keeps_start else "left"
             return tokenizer(
                 texts,
@@ -59,8 +54,6 @@ class SharedTokenizer:
                 verbose=False,
                 **options,
             )
-        finally:
-            self._idle.put(tokenizer)
 
 
 def _choose_prompt(job: PoolJob, pooling: PoolingInfo) -> str:

@@ -50,6 +50,10 @@ def _marker(field: Json, side: str) -> str:
     return str(field.get(f"{side}_pattern") or "|".join(map(regex.escape, literals)))
 
 
+def _without_reasoning(fields: Json) -> Json:
+    return {name: field for name, field in fields.items() if name not in _REASONING_FIELDS}
+
+
 def _names_itself(field: Json) -> bool:
     """Say whether the text between a call's markers is JSON with the tool's name in it."""
     return field.get("content") == "json" and not regex.compile(_marker(field, "open")).groupindex
@@ -133,8 +137,7 @@ class _Parser:
 
     def _stop_reading_reasoning(self) -> list[Piece]:
         self._may_reason = False
-        fields = self._fields
-        self._fields = {name: fields[name] for name in fields if name not in _REASONING_FIELDS}
+        self._fields = _without_reasoning(self._fields)
         self._parser = self._new(self._fields, "")
         return self._take_all(self._parser.feed(self._recent))
 
@@ -218,7 +221,7 @@ class ResponseTemplate:
         if not chat.may_call:
             fields.pop("tool_calls", None)
         if not self._reads_reasoning:
-            fields = {name: fields[name] for name in fields if name not in _REASONING_FIELDS}
+            fields = _without_reasoning(fields)
         if not fields.keys() - {"content"} or not (chat.may_call or self._reads_plain_chats):
             return
         if all(_marker(field, "open") for field in fields.values()) and "content" not in fields:

@@ -6,7 +6,6 @@ expression sends the variables to `sandbox_process.py` and prints what comes bac
 """
 
 import json
-import queue
 import signal
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import jinja2
 from slotwise.chat.sandbox_process import CPU_SECONDS
 from slotwise.common.child import Child, ChildLostError
 from slotwise.common.errors import RequestError
+from slotwise.common.spares import Spares
 from slotwise.common.types import Json
 
 _SCRIPT = Path(__file__).with_name("sandbox_process.py")
@@ -28,7 +28,7 @@ class TemplateSandbox:
     """Any thread may use it. It keeps as many processes as were ever busy at once."""
 
     def __init__(self) -> None:
-        self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
+        self._children = Spares(lambda: Child(_SCRIPT))
 
     def stand_in(self, source: str, variables: Json) -> tuple[str, Json]:
         """Return the template and the variables to give transformers in place of these."""
@@ -41,20 +41,15 @@ class TemplateSandbox:
         return _STAND_IN, {**variables, "render_elsewhere": render_elsewhere}
 
     def _render(self, source: str, variables: Json) -> str:
-        try:
-            child = self._idle.get_nowait()
-        except queue.Empty:
-            child = Child(_SCRIPT)
         line = json.dumps([source, variables], default=str).encode()
         try:
-            answer = json.loads(child.ask(line, _WAIT_SECONDS))
+            with self._children.borrow() as child:
+                answer = json.loads(child.ask(line, _WAIT_SECONDS))
         except ChildLostError as error:
             if error.exit_code != -signal.SIGPROF:
                 message = f"the process that runs chat templates failed: {error}"
                 raise RequestError(message, 503) from None
             answer = {"limit": f"takes more than {CPU_SECONDS} s"}
-        finally:
-            self._idle.put(child)
         if "limit" in answer:
             raise RequestError(f"the adapter's chat template {answer['limit']}", 424, "adapter")
         if "error" in answer:
@@ -62,5 +57,5 @@ class TemplateSandbox:
         return str(answer["text"])
 
     def close(self) -> None:
-        while not self._idle.empty():
-            self._idle.get().close()
+        for child in self._children.drain():
+            child.close()

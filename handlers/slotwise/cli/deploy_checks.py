@@ -103,7 +103,7 @@ def check(s3: Any, deployment: Deployment) -> Checked:
     if is_other_handler and not deployment.is_new_data:
         typer.echo(f"note: OPTION_ENTRYPOINT is not {ENTRY_POINT}, so no setting was checked")
         return Checked()
-    if under_djl and has_data and variables.get("HF_MODEL_ID", "/opt/ml/model") != "/opt/ml/model":
+    if under_djl and has_data and variables.get("HF_MODEL_ID", images.MOUNT) != images.MOUNT:
         raise LoadError("HF_MODEL_ID beside model data loads two models; pass --env HF_MODEL_ID=")
     with tempfile.TemporaryDirectory() as scratch:
         folder = _look_at(s3, deployment, Path(scratch))

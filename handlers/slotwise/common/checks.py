@@ -40,6 +40,10 @@ def _number(value: object) -> int | float | None:
     return value if isinstance(value, int) or math.isfinite(value) else None
 
 
+def is_empty(value: object) -> bool:
+    return value is None or value in ("", [], {})
+
+
 def structure(value: Any) -> Any:
     """Read a list or an object that a command-line client sent as text."""
     if isinstance(value, str) and value[:1] in ("[", "{") and len(value) <= limits.JSON_AS_TEXT:

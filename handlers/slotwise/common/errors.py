@@ -101,6 +101,11 @@ class NotFiniteError(RequestError):
         super().__init__("the model's output for this request is not finite", 500)
 
 
+class ShuttingDownError(RequestError):
+    def __init__(self) -> None:
+        super().__init__("the server is shutting down", 503)
+
+
 class LoadError(Exception):
     """The model cannot be served as configured. The message says what to change."""
 

@@ -15,7 +15,7 @@ from pydantic import (
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
 from slotwise.common import logs
-from slotwise.common.checks import structure, wrong
+from slotwise.common.checks import is_empty, structure, wrong
 from slotwise.common.errors import RequestError, show
 from slotwise.dialects.fields import Fields
 
@@ -37,11 +37,6 @@ _EXPECTED = {
 }
 
 
-def is_empty(value: object) -> bool:
-    """SDKs send back every field of a reply, so a key with no value is the same as no key."""
-    return value is None or value in ("", [], {})
-
-
 class Shape(BaseModel):
     """An object in a request."""
 
@@ -55,6 +50,7 @@ class Shape(BaseModel):
     @model_validator(mode="after")
     def _check_keys(self, info: ValidationInfo) -> "Shape":
         for key, value in (self.__pydantic_extra__ or {}).items():
+            # SDKs send back every field of a reply, so a key with no value counts as no key.
             if key in self.inert or key in _INERT_EVERYWHERE or is_empty(value):
                 continue
             if not info.context:

@@ -17,6 +17,8 @@ from slotwise.protocol.chat import Conversation, Tool, ToolChoice
 Name = Annotated[str, Field(min_length=1)]
 FEW = Field(max_length=limits.LIST_OPTION_ITEMS)
 MANY = Field(max_length=limits.MESSAGES)
+Effort = Annotated[str, Field(max_length=limits.ID_LENGTH)]
+OBJECTS: Nested[list[Json]] = Nested(Annotated[list[Json], FEW])
 _MODES = one_of("auto", "none", "required")
 
 

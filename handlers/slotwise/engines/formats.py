@@ -107,7 +107,7 @@ class _Search:
             from slotwise.engines.vllm.parsers import Parsers
 
             with _quiet_vllm():
-                parsers = Parsers(self._settings.model_copy(update=names), self._tokenizer)
+                parsers = Parsers(self._settings.changed(**names), self._tokenizer)
                 return self._fits(parsers.add, [one for one in samples if tool or not one.calls])
         except (LoadError, ImportError):
             return False

@@ -62,7 +62,7 @@ def check_aliases(resolution: Resolution, reads_s3: bool) -> None:
             stored, is_store_read = _in_store(store), True
         except (OSError, s3.S3Error) as error:
             findings.warn("option.adapter_store", f"its aliases were not checked: {error}")
-    known = {"", "dummy", *settings.served_names, *settings.listed_adapters}
+    known = {*settings.base_names, *settings.listed_adapters}
     known.update(folder.name for folder in find_adapters(settings.model_dir))
 
     def exists(target: str) -> bool:

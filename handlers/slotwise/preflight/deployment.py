@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from slotwise.settings import keys, mode, parallel
+from slotwise.settings.images import MOUNT
 from slotwise.settings.resolve import Resolution
 from slotwise.settings.traps import ADAPTER_RACE, ENTRY_POINT, HEADLESS, MPI_EDIT, check_native_only
 
@@ -139,7 +140,7 @@ def check_deployment(resolution: Resolution, variables: Mapping[str, str], packa
     has_files = any(
         (settings.model_dir / name).is_file() for name in ("serving.properties", "config.json")
     )
-    if (model := variables.get("HF_MODEL_ID")) and has_files and model != "/opt/ml/model":
+    if (model := variables.get("HF_MODEL_ID")) and has_files and model != MOUNT:
         findings.error(
             "environment HF_MODEL_ID",
             "HF_MODEL_ID beside a model directory makes DJL load two models; use OPTION_MODEL_ID",

@@ -6,9 +6,9 @@ from pathlib import Path, PurePosixPath
 
 from slotwise.settings import refusals
 from slotwise.settings.findings import Entry, Finding, Findings
+from slotwise.settings.images import MOUNT
 from slotwise.settings.resolve import Resolution
 
-MOUNT = "/opt/ml/model"
 _SAGEMAKERS = "/opt/ml"  # it also mounts a model's additional data sources under here
 _MODEL_KEYS = ("model_id", "model")
 _FOLDER_KEYS = (*_MODEL_KEYS, "adapter_store", "tokenizer")

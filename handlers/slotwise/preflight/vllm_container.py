@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from slotwise.preflight import paths
-from slotwise.settings import images, mode, refusals, sources, vllm_flags
+from slotwise.settings import images, refusals, sources, vllm_flags
 from slotwise.settings.engine_keys import engine_keys
 from slotwise.settings.findings import Entry, Findings
-from slotwise.settings.resolve import Resolution, resolve
+from slotwise.settings.resolve import Resolution
 
 _LISTS = ("served_model_name", "api_key", "lora_modules")
 
@@ -65,9 +65,9 @@ def _check_listed_adapters(flags: Mapping[str, Any], model_dir: Path, findings: 
     """A path outside the model data may be in the image, so nothing is known of it."""
     for adapter in flags.get("lora_modules", ()):
         path = Path(adapter.path)
-        if not path.is_relative_to(paths.MOUNT):
+        if not path.is_relative_to(images.MOUNT):
             continue
-        if not (model_dir / path.relative_to(paths.MOUNT)).exists():
+        if not (model_dir / path.relative_to(images.MOUNT)).exists():
             source = f"environment {images.FLAG_PREFIX}LORA_MODULES"
             findings.error(source, f"{adapter.path} is not in the model data")
 
@@ -86,10 +86,10 @@ def predict(
     has_data = model_dir.is_dir()
     if file and file.name != sources.FILE_NAME:
         findings.error(file.name, f"the vLLM image reads only a file named {sources.FILE_NAME}")
-    flags, hub_id = _flags(variables, findings), variables.get("HF_MODEL_ID", paths.MOUNT)
+    flags, hub_id = _flags(variables, findings), variables.get("HF_MODEL_ID", images.MOUNT)
     if not has_data and hub_id:
         flags.setdefault("model", hub_id)
-    if flags.get("model", "").rstrip("/") == paths.MOUNT:
+    if flags.get("model", "").rstrip("/") == images.MOUNT:
         del flags["model"]
     if "config" in flags:
         source = f"environment {images.FLAG_PREFIX}CONFIG"
@@ -101,11 +101,8 @@ def predict(
     paths.check_paths(entries, model_dir if has_data else None, findings)
     if has_data:
         entries = {key: paths.as_seen_from_here(one, model_dir) for key, one in entries.items()}
-    decision = mode.Decision(False, True, "vLLM's server has one mode")
-    resolution = resolve(entries, decision, model_dir, findings, fallback="vllm")
-    vllm_flags.check_surroundings(flags, variables, resolution.settings, findings)
-    resolution.settings = vllm_flags.complete(flags, variables, resolution.settings, findings)
-    if has_data and hub_id not in ("", paths.MOUNT, resolution.settings.model_id):
+    resolution = vllm_flags.resolved(entries, flags, variables, model_dir, findings)
+    if has_data and hub_id not in ("", images.MOUNT, resolution.settings.model_id):
         report = findings.error if refusals.missing_model(resolution.settings) else findings.warn
         report(
             "environment HF_MODEL_ID",

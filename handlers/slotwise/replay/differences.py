@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from slotwise.common.checks import is_empty
 from slotwise.replay.content import CACHE_KEYS, STREAMED_TEXT, Tokens
 from slotwise.sending.replies import Reply
 
@@ -99,13 +100,9 @@ def _has_drifted(was: Tokens, now: Tokens) -> bool:
     return False
 
 
-def _is_empty(value: Any) -> bool:
-    return value is None or value in ("", [], {})
-
-
 def differences(was: Any, now: Any, path: Path = ()) -> Iterator[Difference]:
     """Compare the contents of two replies. Lists are in order, and `now` may have more keys."""
-    if _is_empty(was) and _is_empty(now):
+    if is_empty(was) and is_empty(now):
         return
     if isinstance(was, Tokens) or isinstance(now, Tokens):
         if isinstance(was, Tokens) and isinstance(now, Tokens) and _has_drifted(was, now):

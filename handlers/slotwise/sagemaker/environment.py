@@ -11,7 +11,6 @@ POOL_PROPERTY = "-Djava.util.concurrent.ForkJoinPool.common.parallelism"
 READ_TIMEOUT = "SERVING_CHUNKED_READ_TIMEOUT"
 LONGEST_STREAM, LONGEST_ASYNC_CALL = 480, 3600  # seconds, after which SageMaker gives up
 
-_MOUNT = "/opt/ml/model"
 _NO_CALLS_HOME = {
     "OPT_OUT_TRACKING": "true",
     "VLLM_NO_USAGE_STATS": "1",
@@ -42,14 +41,14 @@ def for_vllm(given: Mapping[str, str], has_data: bool) -> dict[str, str]:
     kept = {name: value for name, value in given.items() if _FOR_DJL.get(name) != value}
     ours = {images.PLUGINS: _with_item(given.get(images.PLUGINS, ""), images.PLUGIN, ",")}
     if has_data:
-        ours["PYTHONPATH"] = _with_item(given.get("PYTHONPATH", ""), _MOUNT, ":")
+        ours["PYTHONPATH"] = _with_item(given.get("PYTHONPATH", ""), images.MOUNT, ":")
     return {**_NO_CALLS_HOME, **kept, **ours}
 
 
 def for_lmi(kept: Mapping[str, str], asked: Mapping[str, str], is_async: bool) -> dict[str, str]:
     """`kept` are the variables that the endpoint has, and `asked` those that are to change."""
     if images.names_plugin(kept):  # it is leaving the vLLM image
-        ours = {images.PLUGINS: images.PLUGIN, "PYTHONPATH": _MOUNT}
+        ours = {images.PLUGINS: images.PLUGIN, "PYTHONPATH": images.MOUNT}
         kept = {name: value for name, value in kept.items() if ours.get(name) != value}
     variables = {**VARIABLES, **kept, "OPTION_ENTRYPOINT": ENTRY_POINT, **asked}
     if is_async and variables[READ_TIMEOUT] == VARIABLES[READ_TIMEOUT]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from slotwise.admission.pooling import Pooled
 from slotwise.common.checks import wrong
-from slotwise.common.errors import RequestError
+from slotwise.common.errors import NotFiniteError
 from slotwise.protocol.engine import Engine, PoolingInfo
 from slotwise.protocol.events import Finished, FinishReason, Output, PromptFacts
 from slotwise.scheduling.tenants import Tenant
@@ -44,7 +44,7 @@ class Pooling:
         self.all_tokens = 1  # so that a request of many texts can outlast a stay
         self.first_token_at = time.monotonic()
         if not np.isfinite(vector).all():
-            raise RequestError("the model's output for this request is not finite", 500)
+            raise NotFiniteError
         assert engine.info.pooling
         self.output.vector = self._finish(vector, engine.info.pooling)
         self.output.finished = Finished(FinishReason.POOLED)

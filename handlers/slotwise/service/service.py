@@ -12,6 +12,7 @@ from slotwise.common.errors import (
     CLOSED,
     RETRYABLE,
     RequestError,
+    ShuttingDownError,
     UnrenderableError,
     describe,
 )
@@ -121,7 +122,7 @@ class Service:
             exchange.stop(error)
 
     async def close(self) -> None:
-        self.stop_all(RequestError("the server is shutting down", 503))
+        self.stop_all(ShuttingDownError())
         if tasks := [exchange.task for exchange in self.exchanges if exchange.task]:
             await asyncio.wait(tasks, timeout=2)
         if self._billing:
@@ -280,7 +281,7 @@ class Service:
     def _failure(self, exchange: Exchange, task: "asyncio.Task[bytes]") -> RequestError | None:
         if task.cancelled():
             error: BaseException | None = exchange.stopped_by
-            error = error or RequestError("the server is shutting down", 503)
+            error = error or ShuttingDownError()
         else:
             error = task.exception()
         if error is None:

@@ -11,8 +11,8 @@ import re
 
 from slotwise.admission.guidance import Guidance
 from slotwise.chat.call_scanner import ObjectEnd
-from slotwise.chat.harmony.chats import ANSWER_HEADER, THOUGHT_HEADER
-from slotwise.chat.harmony.parser import MARKERS
+from slotwise.chat.harmony.chats import THOUGHT_HEADER
+from slotwise.chat.harmony.parser import ANSWER_HEADER, MARKERS
 from slotwise.protocol.engine import Sequence
 from slotwise.protocol.events import Output
 from slotwise.protocol.jobs import Constraint

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 PLUGINS, PLUGIN = "VLLM_PLUGINS", "slotwise"
 FLAG_PREFIX = "SM_VLLM_"
+MOUNT = "/opt/ml/model"  # where SageMaker puts the model data, in either image
 
 
 def is_stock_lmi(image: str) -> bool:

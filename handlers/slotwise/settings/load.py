@@ -120,8 +120,4 @@ def for_native_host(path: Path, variables: Mapping[str, str]) -> Settings:
 def for_vllm_server(flags: Mapping[str, Any], variables: Mapping[str, str]) -> Settings:
     model_dir, findings = vllm_flags.model_directory(flags, variables), Findings()
     entries = vllm_flags.gather(flags, variables, model_dir, findings)
-    decision = mode.Decision(False, True, "vLLM's server has one mode")
-    resolution = resolve(entries, decision, model_dir, findings, fallback="vllm")
-    vllm_flags.check_surroundings(flags, variables, resolution.settings, findings)
-    resolution.settings = vllm_flags.complete(flags, variables, resolution.settings, findings)
-    return _accept(resolution)
+    return _accept(vllm_flags.resolved(entries, flags, variables, model_dir, findings))

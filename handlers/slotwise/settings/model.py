@@ -312,6 +312,11 @@ class Settings(Options):
         return self.listed_names or self.served_model_name.replace(",", " ").split() or ["lmi"]
 
     @property
+    def base_names(self) -> set[str]:
+        """Return the names that mean the base model, and so cannot be an adapter's."""
+        return {"", "dummy", *self.served_names}
+
+    @property
     def batch_size(self) -> int:
         return self.max_num_seqs or self.max_rolling_batch_size
 

@@ -10,7 +10,10 @@ from pydantic import SecretStr
 
 from slotwise.settings import keys, sources
 from slotwise.settings.findings import Entry, Findings
+from slotwise.settings.images import MOUNT
+from slotwise.settings.mode import Decision
 from slotwise.settings.model import Options, Settings
+from slotwise.settings.resolve import Resolution, resolve
 
 # vLLM's server applies these itself, in front of Slotwise or on the routes that stay its own.
 _LEFT_TO_VLLM = frozenset(
@@ -38,7 +41,6 @@ _VARIABLES = {
     "SAGEMAKER_SESSIONS_EXPIRATION": "sessions_expiration",
 }
 _VLLMS_DEFAULTS = {"llm_engine": "vllm", "tensor_parallel_degree": "1", "max_loras": "1"}
-_CONTAINERS_MODEL = "/opt/ml/model"
 _CONTAINERS_HANDLERS = re.compile(rb"custom_(sagemaker_)?(ping|invocation)_handler")
 _CONTAINERS_DECORATORS = b"container_standards.common.fastapi.middleware"
 _RESOLVER_VARIABLES = ("VLLM_LORA_RESOLVER_CACHE_DIR", "VLLM_LORA_RESOLVER_HF_REPO_LIST")
@@ -54,8 +56,8 @@ def model_directory(flags: Mapping[str, Any], variables: Mapping[str, str]) -> P
     """A folder of weights may have a model.py of another kind, so it needs serving.properties."""
     if named := variables.get("SAGEMAKER_MODEL_PATH"):
         return Path(named).resolve()
-    model = Path(flags.get("model", _CONTAINERS_MODEL))
-    return model.resolve() if (model / sources.FILE_NAME).is_file() else Path(_CONTAINERS_MODEL)
+    model = Path(flags.get("model", MOUNT))
+    return model.resolve() if (model / sources.FILE_NAME).is_file() else Path(MOUNT)
 
 
 def _default_name(flags: Mapping[str, Any], model_dir: Path) -> str:
@@ -148,7 +150,7 @@ def gather(
     return entries
 
 
-def check_surroundings(
+def _check_surroundings(
     flags: Mapping[str, Any], variables: Mapping[str, str], settings: Settings, findings: Findings
 ) -> None:
     if settings.engine != "vllm":
@@ -174,7 +176,7 @@ def check_surroundings(
         findings.error(variable, NO_RESOLVERS)
 
 
-def complete(
+def _complete(
     flags: Mapping[str, Any], variables: Mapping[str, str], settings: Settings, findings: Findings
 ) -> Settings:
     """Add what no option can say."""
@@ -201,3 +203,18 @@ def complete(
         # SageMaker puts an inference component's adapter there.
         adapter_roots=",".join(filter(None, (settings.adapter_roots, "/opt/ml/models"))),
     )
+
+
+def resolved(
+    entries: dict[str, Entry],
+    flags: Mapping[str, Any],
+    variables: Mapping[str, str],
+    model_dir: Path,
+    findings: Findings,
+) -> Resolution:
+    """Make settings of what `gather` returned. The load and `check` both call this."""
+    decision = Decision(False, True, "vLLM's server has one mode")
+    resolution = resolve(entries, decision, model_dir, findings, fallback="vllm")
+    _check_surroundings(flags, variables, resolution.settings, findings)
+    resolution.settings = _complete(flags, variables, resolution.settings, findings)
+    return resolution

@@ -4,7 +4,7 @@ import functools
 import re
 
 from slotwise.chat.forced_calls import ForcedCallParser, call_constraint
-from slotwise.chat.harmony.parser import MARKERS, HarmonyParser, Part
+from slotwise.chat.harmony.parser import ANSWER_HEADER, MARKERS, HarmonyParser, Part
 from slotwise.common.errors import RequestError
 from slotwise.common.logs import log
 from slotwise.protocol.chat import Conversation
@@ -13,7 +13,6 @@ from slotwise.protocol.jobs import Constraint
 
 VARIABLES = frozenset({"model_identity"})  # of chat_template_kwargs, beside the reasoning's
 _END, _ANALYSIS = "<|end|>", "<|channel|>analysis<|message|>"
-ANSWER_HEADER = "<|start|>assistant<|channel|>final<|message|>"
 THOUGHT_HEADER = "<|start|>assistant" + _ANALYSIS
 _ANY_HEADER = re.compile(r"<\|message\|>\Z")
 _FINAL_HEADER = re.compile(r"<\|channel\|>\s*final[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>\Z")

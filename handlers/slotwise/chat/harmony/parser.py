@@ -15,6 +15,7 @@ Part = Literal["header", "reasoning", "text", "call"]
 _IN_HEADER = ("<|channel|>", "<|constrain|>")
 _ENDS = ("<|start|>", "<|end|>", "<|call|>", "<|return|>")
 MARKERS = (*_IN_HEADER, *_ENDS, "<|message|>")
+ANSWER_HEADER = "<|start|>assistant<|channel|>final<|message|>"
 _WORDS = ("assistant", "analysis", "commentary", "final", "json", "to=")
 _HEADER = re.compile(
     r"(?:\s|assistant|to=[^\s<{]*|<\|channel\|>\s*(?:analysis|commentary|final)?"

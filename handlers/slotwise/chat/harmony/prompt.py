@@ -7,6 +7,7 @@ from typing import NamedTuple
 import openai_harmony as harmony
 
 from slotwise.chat.harmony.chunks import check_words, chunks
+from slotwise.chat.harmony.parser import ANSWER_HEADER
 from slotwise.chat.schemas import inlined
 from slotwise.common.checks import one_of, string
 from slotwise.common.errors import RequestError, UnrenderableError, show
@@ -167,7 +168,7 @@ class HarmonyPrompts:
             give_way()
             ids += self._call(turn) if isinstance(turn, Call) else self._turn(turn, options)
         if begun:
-            ids += self.markup("<|start|>assistant<|channel|>final<|message|>")
+            ids += self.markup(ANSWER_HEADER)
             ids += self.text(begun.text)
         elif chat.add_generation_prompt:
             ids += self.markup("<|start|>assistant")

@@ -4,7 +4,6 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from slotwise.common import limits
 from slotwise.common.checks import boolean, integer
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
@@ -15,7 +14,7 @@ from slotwise.dialects.fields import Fields
 from slotwise.dialects.openai.messages import read_template_variables
 from slotwise.dialects.shapes import Nested, Shape
 from slotwise.dialects.tokenize import TokensRenderer
-from slotwise.dialects.tools import with_tool_choice
+from slotwise.dialects.tools import Effort, with_tool_choice
 from slotwise.protocol.chat import Conversation, Role, ToolChoice
 from slotwise.protocol.dialect import Parsed
 from slotwise.protocol.jobs import Constraint, GenerateJob, TokenizeJob
@@ -59,7 +58,7 @@ class _Format(Shape):
 class _OutputConfig(Shape):
     inert = ("task_budget",)  # advice to Anthropic's own models, which bounds nothing
 
-    effort: Annotated[str, Field(max_length=limits.ID_LENGTH)] | None = None
+    effort: Effort | None = None
     format: _Format | None = None
 
 

@@ -8,12 +8,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
-from slotwise.common import limits
 from slotwise.common.errors import RequestError, show
 from slotwise.common.types import Json
 from slotwise.dialects.fields import Fields
 from slotwise.dialects.shapes import ByType, Nested, Shape
-from slotwise.dialects.tools import FEW, MANY, Function
+from slotwise.dialects.tools import MANY, OBJECTS, Effort, Function
 from slotwise.protocol.chat import Call, MediaKind, MediaPart, Message, Part, Role, TextPart, Tool
 
 # Claude Code begins a system block with this line. It changes with each request, so it would
@@ -140,7 +139,7 @@ _Block = Annotated[_Text | _Image | _Document | _Thinking | _ToolUse | _ToolResu
 
 
 class _TurnConfig(Shape):
-    effort: Annotated[str, Field(max_length=limits.ID_LENGTH)] | None = None
+    effort: Effort | None = None
 
 
 class _Turn(Shape):
@@ -275,12 +274,11 @@ class _Tool(Function):
 
 
 _TOOL: Nested[_Tool] = Nested(Annotated[_Tool, ByType()])
-_OBJECTS: Nested[list[Json]] = Nested(Annotated[list[Json], FEW])
 
 
 def read_tools(fields: Fields) -> list[Tool]:
     return [
         _TOOL.check(f"tools[{index}]", tool, fields.lenient).tool()
-        for index, tool in enumerate(_OBJECTS.take(fields, "tools") or ())
+        for index, tool in enumerate(OBJECTS.take(fields, "tools") or ())
         if not str(tool.get("type")).startswith(_HOSTED)
     ]

@@ -5,12 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field
 
-from slotwise.common.checks import anything, boolean, integer, mapping, short_string
+from slotwise.common.checks import anything, boolean, integer, is_empty, mapping, short_string
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
 from slotwise.dialects.fields import Fields
-from slotwise.dialects.shapes import ByType, Nested, Shape, is_empty
-from slotwise.dialects.tools import FEW, MANY, Function, with_openai_choice
+from slotwise.dialects.shapes import ByType, Nested, Shape
+from slotwise.dialects.tools import FEW, MANY, OBJECTS, Function, with_openai_choice
 from slotwise.protocol.chat import (
     Call,
     Conversation,
@@ -171,7 +171,6 @@ class _Tool(Shape):
 
 _MESSAGES: Nested[list[_Message]] = Nested(Annotated[list[_Message], MANY])
 _TOOLS: Nested[list[_Tool]] = Nested(Annotated[list[Annotated[_Tool, ByType()]], FEW])
-_DOCUMENTS: Nested[list[Json]] = Nested(Annotated[list[Json], FEW])
 
 
 def read_template_variables(fields: Fields) -> Json:
@@ -225,7 +224,7 @@ def read_conversation(fields: Fields, streams: bool = False) -> Conversation:
         add_special_tokens=fields.take("add_special_tokens", boolean, False),
         reasoning_effort=fields.take("reasoning_effort", short_string),
         reasoning_budget=read_reasoning_budget(fields),
-        documents=_DOCUMENTS.take(fields, "documents") or (),
+        documents=OBJECTS.take(fields, "documents") or (),
         template_kwargs=read_template_variables(fields),
     )
     if continues and chat.add_generation_prompt:

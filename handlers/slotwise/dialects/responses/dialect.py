@@ -1,9 +1,6 @@
 """Reads a Responses request."""
 
 import functools
-from typing import Annotated
-
-from pydantic import Field
 
 from slotwise.admission.options import OptionChecker
 from slotwise.common import limits
@@ -20,7 +17,7 @@ from slotwise.dialects.responses.items import read_input
 from slotwise.dialects.responses.reply import ResponsesRenderer
 from slotwise.dialects.responses.tools import read_tools
 from slotwise.dialects.shapes import Nested, Shape
-from slotwise.dialects.tools import with_openai_choice
+from slotwise.dialects.tools import Effort, with_openai_choice
 from slotwise.protocol.chat import Conversation, Message, Role
 from slotwise.protocol.dialect import Parsed
 from slotwise.protocol.jobs import Constraint, GenerateJob
@@ -58,7 +55,7 @@ class _Reasoning(Shape):
     # The whole reasoning is always returned, and these modes are those of OpenAI's own models.
     inert = ("summary", "generate_summary", "context", "mode")
 
-    effort: Annotated[str, Field(max_length=limits.ID_LENGTH)] | None = None
+    effort: Effort | None = None
 
 
 _REASONING: Nested[_Reasoning] = Nested(_Reasoning)

@@ -7,7 +7,7 @@ from slotwise.common.errors import RequestError, show
 from slotwise.common.types import Json
 from slotwise.dialects.fields import Fields
 from slotwise.dialects.shapes import ByType, Nested, Shape
-from slotwise.dialects.tools import FEW, Function, Name, flat_name
+from slotwise.dialects.tools import FEW, OBJECTS, Function, Name, flat_name
 from slotwise.protocol.chat import Tool
 
 # The types of the tools that OpenAI's own servers run. The model is not told of them.
@@ -57,7 +57,6 @@ class _Namespace(Shape):
     tools: Annotated[list[Annotated[Function | _Custom, ByType()]], FEW]
 
 
-_OBJECTS: Nested[list[Json]] = Nested(Annotated[list[Json], FEW])
 _TOOL: Nested[Function | _Custom | _Namespace] = Nested(
     Annotated[Function | _Custom | _Namespace, ByType()]
 )
@@ -90,7 +89,7 @@ def read_tools(fields: Fields) -> tuple[dict[str, Offered], list[Json]]:
     """Return the tools by the names that the model sees, and the list to repeat in the reply."""
     by_name: dict[str, Offered] = {}
     echoed = []
-    for index, sent in enumerate(_OBJECTS.take(fields, "tools") or ()):
+    for index, sent in enumerate(OBJECTS.take(fields, "tools") or ()):
         if str(sent.get("type")).startswith(_HOSTED):
             continue
         given = _TOOL.check(f"tools[{index}]", sent, fields.lenient)

@@ -8,7 +8,6 @@ That is right only if the language model is given nothing else, which each reque
 import copy
 import dataclasses
 import hashlib
-import queue
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ import transformers
 
 from slotwise.common.errors import LoadError, RequestError, UnrenderableError, describe
 from slotwise.common.logs import log
+from slotwise.common.spares import Spares
 from slotwise.engines.torch.model import Model, loading
 from slotwise.protocol.chat import Conversation, PrintChat
 from slotwise.protocol.engine import EngineInfo, RenderChat, RenderedChat
@@ -28,28 +28,21 @@ _UNLIMITED = 1 << 20
 
 class _PictureRenderer:
     def __init__(self, processor: Any) -> None:
-        self._processor = processor
         # A processor reconfigures its tokenizer on each call, so each thread needs a copy.
-        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._idle.put(copy.deepcopy(processor))
+        self._copies = Spares(lambda: copy.deepcopy(processor), ready=1)
 
     def __call__(self, chat: Conversation, print_chat: PrintChat) -> RenderedChat:
         pictures, prompt = [part.image for part in chat.media], print_chat(chat)
-        try:
-            processor = self._idle.get_nowait()
-        except queue.Empty:
-            processor = copy.deepcopy(self._processor)
-        try:
-            inputs = processor(
-                text=[prompt],
-                images=[pictures],
-                add_special_tokens=chat.add_special_tokens,
-                return_tensors="pt",
-            )
-        except Exception as error:  # each processor raises what it likes
-            raise UnrenderableError(error, "the model's processor") from None
-        finally:
-            self._idle.put(processor)
+        with self._copies.borrow() as processor:
+            try:
+                inputs = processor(
+                    text=[prompt],
+                    images=[pictures],
+                    add_special_tokens=chat.add_special_tokens,
+                    return_tensors="pt",
+                )
+            except Exception as error:  # each processor raises what it likes
+                raise UnrenderableError(error, "the model's processor") from None
         return RenderedChat(inputs["input_ids"][0].tolist(), media=inputs)
 
 

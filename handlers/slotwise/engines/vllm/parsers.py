@@ -142,11 +142,11 @@ class FoundParsers:
     ) -> None:
         self._named = Parsers(settings, tokenizer, model_config)
         if tool:
-            settings = settings.model_copy(update={"tool_call_parser": tool})
+            settings = settings.changed(tool_call_parser=tool)
         self._with_calls = Parsers(settings, tokenizer, model_config)
         self._with_reasoning = None
         if reasoning:
-            settings = settings.model_copy(update={"reasoning_parser": reasoning})
+            settings = settings.changed(reasoning_parser=reasoning)
             self._with_reasoning = Parsers(settings, tokenizer)
 
     def add(self, chat: Conversation, rendered: RenderedChat) -> None:

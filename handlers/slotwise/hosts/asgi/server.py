@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 import uvicorn
 
-from slotwise.common.errors import LoadError, RequestError
+from slotwise.common.errors import LoadError, ShuttingDownError
 from slotwise.common.logs import log
 from slotwise.hosts.asgi.routes import create_app
 from slotwise.service.service import Service
@@ -62,7 +62,7 @@ class _Server(uvicorn.Server):
         yield
 
     def _cut_off(self) -> None:
-        self._service.stop_all(RequestError("the server is shutting down", 503))
+        self._service.stop_all(ShuttingDownError())
 
     def _stop(self) -> None:
         if self.should_exit:

@@ -16,7 +16,7 @@ from starlette.middleware import Middleware
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from slotwise.common.errors import RequestError, show
+from slotwise.common.errors import RequestError, ShuttingDownError, show
 from slotwise.common.logs import log
 from slotwise.dialects.adapter_choice import choose
 from slotwise.hosts.asgi import access, routes
@@ -86,7 +86,7 @@ class Hosted:
 
     def stop(self) -> None:
         assert self.service
-        error = RequestError("the server is shutting down", 503)
+        error = ShuttingDownError()
         seconds = 0 if self._is_stopping else self.settings.drain_timeout
         log.info("stopping; running requests get %g s", seconds)
         asyncio.get_running_loop().call_later(seconds, self.service.stop_all, error)

@@ -4,7 +4,7 @@ import asyncio
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from slotwise.common.errors import RequestError
+from slotwise.common.errors import RequestError, ShuttingDownError
 from slotwise.hosts.asgi.invoke import headers_of
 from slotwise.protocol.dialect import RawRequest
 from slotwise.service.buffer import ReplyBuffer
@@ -33,6 +33,6 @@ async def pass_on(
     try:
         await done.wait()
     finally:
-        exchange.stop(RequestError("the server is shutting down", 503))
+        exchange.stop(ShuttingDownError())
     if buffer.error and not status:
         raise buffer.error
