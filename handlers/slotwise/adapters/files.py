@@ -38,7 +38,7 @@ class BadAdapterError(Exception):
 
 
 class UnavailableError(BadAdapterError):
-    """The fault is not in the adapter's files and may pass, so it is never kept as a verdict."""
+    """A transient fault. It is not in the adapter's files, so the adapter is tried again."""
 
 
 class NeedsMergeError(BadAdapterError):

@@ -76,9 +76,7 @@ class Registration:
     code: UserCode | None = None
     reason: str | None = None  # why it is FAILED
     failure: RequestError | None = None  # the same, as its callers get it
-    retry_at: float = (
-        math.inf
-    )  # when a failure that may pass is tried again, on the monotonic clock
+    retry_at: float = math.inf  # for a transient failure, on the monotonic clock
     has_loaded: bool = False
     # The registration that it replaced, which serves again if this one cannot be loaded.
     fallback: "Registration | None" = None
@@ -126,14 +124,14 @@ class Registration:
             raise RuntimeError(f"an adapter cannot go from {self.state.name} to {state.name}")
         self.state = state
 
-    def fail(self, reason: str, may_pass: bool = False) -> RequestError:
+    def fail(self, reason: str, is_transient: bool = False) -> RequestError:
         self.move_to(AdapterState.FAILED)
         self.reason = reason
-        state, status = ("unavailable", 503) if may_pass else ("unusable", 424)
+        state, status = ("unavailable", 503) if is_transient else ("unusable", 424)
         self.failure = RequestError(
             f"adapter {show(self.name)} is {state}: {reason}", status, "adapter"
         )
-        if may_pass:
+        if is_transient:
             self.retry_at = time.monotonic() + RETRY_SECONDS
         return self.failure
 

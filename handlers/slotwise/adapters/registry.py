@@ -75,7 +75,7 @@ class Registry:
             await self._preload(entry)
         except BadAdapterError as error:
             if entry.state is AdapterState.VETTING:
-                entry.fail(str(error), _may_pass(error))
+                entry.fail(str(error), _is_transient(error))
         self.entries[entry.name] = entry
 
     def end_start(self, lasting: LastingChanges | None) -> None:
@@ -167,7 +167,7 @@ class Registry:
                 self._record()
                 await self._preload(old)
             except BadAdapterError as error:
-                status = 503 if _may_pass(error) else 400
+                status = 503 if _is_transient(error) else 400
                 raise RequestError(
                     f"adapter {show(name)} was not updated: {error}", status
                 ) from None
@@ -248,7 +248,7 @@ class Registry:
             refused, old = self._refuse(entry, error), self.entries.get(entry.name)
             if answered and (old is None or old.failure):
                 self._replace(refused)
-            raise RequestError(str(refused.failure), 503 if _may_pass(error) else 400) from None
+            raise RequestError(str(refused.failure), 503 if _is_transient(error) else 400) from None
         self._replace(entry)
 
     async def _install_again(self, old: Registration) -> None:
@@ -271,10 +271,10 @@ class Registry:
         if entry.state is AdapterState.VETTING:
             entry.fail(str(error))
         refused = entry.again()
-        if not _may_pass(error):
+        if not _is_transient(error):
             refused.pin, refused.preload = False, True
         self._retire(entry)
-        message = refused.fail(str(error), _may_pass(error)).message
+        message = refused.fail(str(error), _is_transient(error)).message
         if (old := self.entries.get(entry.name)) and not old.failure:
             # Only vetting gives a verdict. Weights that the engine failed to load are tried again.
             if entry.retry_at == math.inf:
@@ -364,7 +364,7 @@ class Registry:
                 log.error("adapters will not survive a restart of the worker: %s", error)
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     return isinstance(error, UnavailableError | S3Error)
 
 

@@ -52,7 +52,7 @@ async def _restore(registry: Registry, copies: Copies, record: Json) -> None:
     if copy_name:
         await registry.adopt(entry, copies.path(copy_name))
     else:
-        entry.fail(reason or "it is not copied yet", may_pass=not reason)
+        entry.fail(reason or "it is not copied yet", is_transient=not reason)
         registry.entries[entry.name] = entry
     log.info("adapter %s restored", label(entry.name))
 

@@ -73,6 +73,7 @@ class ConstraintGuard:
             verdict = await self._lane.run(tenant, self._try, key, line, needs_both)
         self._verdicts[key] = verdict
         while len(self._verdicts) > _REMEMBERED:
+            # The keys are copied, since a trial's thread may add one meanwhile.
             del self._verdicts[next(iter(list(self._verdicts)))]
         if verdict:
             raise RequestError(

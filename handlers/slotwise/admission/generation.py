@@ -111,6 +111,7 @@ class GenerationAdmission:
             with_ends = self._with_own_ends(sampling, adapter, prompt)
             if len(adapters) > 1:
                 context = dataclasses.replace(context, adapter=adapter.name if adapter else None)
+            rules, parser = self._text_rules(job, prompt), self._parser(given, prompt)
             for choice in range(job.sequences_per_prompt):
                 sequence = Sequence(
                     key=self._identities.new_key(context),
@@ -131,7 +132,6 @@ class GenerationAdmission:
                     hints=prompt.chat.hints if prompt.chat else {},
                     media=prompt.chat.media if prompt.chat else None,
                 )
-                rules, parser = self._text_rules(job, prompt), self._parser(given, prompt)
                 admitted.append(
                     Admitted(sequence, index, prompt.text, rules, parser, reply_tokens, guidance)
                 )

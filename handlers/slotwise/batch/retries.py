@@ -9,13 +9,13 @@ from slotwise.sagemaker.client import Client, Request
 from slotwise.sending.replies import NO_ANSWER, Reply
 from slotwise.sending.send import send
 
-_PASSING = (NO_ANSWER, 429, 502, 503, 504)
+_TRANSIENT = (NO_ANSWER, 429, 502, 503, 504)
 _FIRST_DELAY, _MAX_DELAY = 0.5, 30.0  # seconds
 
 
 def is_about_row(reply: Reply) -> bool:
     """Only such a reply is kept. After any other, the row is left for the next run."""
-    return reply.status not in (*_PASSING, 401)
+    return reply.status not in (*_TRANSIENT, 401)
 
 
 def _asked_delay(retry_after: str | None) -> float:
@@ -40,7 +40,7 @@ class Retrier:
         # A target that has never replied probably has a wrong name, which waiting does not mend.
         if reply.status != NO_ANSWER:
             self._has_replied = True
-        while reply.status in _PASSING and self._has_replied:
+        while reply.status in _TRANSIENT and self._has_replied:
             delay = max(backoff * random.uniform(0.5, 1), _asked_delay(reply.retry_after))
             left = deadline - time.monotonic()
             if delay > left:

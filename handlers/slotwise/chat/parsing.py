@@ -126,8 +126,8 @@ class ParserDriver:
         if blanks := self._reasoning.last_blanks():
             events.append(ReasoningDelta(blanks))
         text = self._text.release(self.stops.flush()) if self.stops else ""
-        if (self._text.has_begun and not (self._has_called and not text)) or (
-            is_end and not (self._has_called or self._reasoning.has_begun)
-        ):
+        blanks_follow_text = self._text.has_begun and (text or not self._has_called)
+        is_plain_reply = is_end and not (self._has_called or self._reasoning.has_begun)
+        if blanks_follow_text or is_plain_reply:
             text += self._text.last_blanks()
         return [*events, TextDelta(text)] if text else events

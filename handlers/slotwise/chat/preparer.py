@@ -26,6 +26,16 @@ _OR_FORCE = "or name a tool in tool_choice, or require one"
 _ALWAYS_KNOWN = frozenset({"enable_thinking", "thinking", "reasoning_effort"})
 
 
+def _cache_owner() -> str:
+    """Name whose cache of tokens applies. A named tenant never shares one with an adapter."""
+    context = CURRENT.get(None)
+    if context is None:
+        return ""
+    if context.tenant:
+        return f"tenant {context.tenant}"
+    return f"adapter {context.alias or context.adapter or ''}"
+
+
 class ChatPreparer:
     def __init__(self, engine: Engine, settings: Settings, vocabulary: Vocabulary) -> None:
         self._engine, self._settings, self._vocabulary = engine, settings, vocabulary
@@ -55,13 +65,8 @@ class ChatPreparer:
             return self._engine.render_chat(chat, self._printer)
         # The template has already written the start token.
         text = self._printer(chat)
-        context = CURRENT.get(None)
-        owner = (
-            ascii((context.tenant, context.tenant or context.alias or context.adapter))
-            if context
-            else ""
-        )
-        return RenderedChat(self._encoder.encode(text, owner, chat.add_special_tokens, mend))
+        ids = self._encoder.encode(text, _cache_owner(), chat.add_special_tokens, mend)
+        return RenderedChat(ids)
 
     def _print(self, chat: Conversation) -> str:
         if self._engine_renders(chat):

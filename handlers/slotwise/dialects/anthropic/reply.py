@@ -58,7 +58,7 @@ class AnthropicRenderer(BlockRenderer):
         self, framing: Framing, body_id: str | None, model: str, options: ReplyOptions
     ) -> None:
         super().__init__(framing)
-        self._options, self._shows_thinking = options, options.shows_thinking
+        self._options = options
         message_id = f"msg_{body_id or current_request().id}"
         self._head = {"id": message_id, "type": "message", "role": "assistant", "model": model}
 
@@ -105,7 +105,7 @@ class AnthropicRenderer(BlockRenderer):
             return {"type": "tool_use", **call, "input": _input(block.text), "caller": caller}
         if block.kind == "text":
             return {"type": "text", "text": block.text, "citations": None}
-        thinking = block.text if self._shows_thinking else ""
+        thinking = block.text if self._options.shows_thinking else ""
         return {"type": "thinking", "thinking": thinking, "signature": ""}
 
     def began(self, output: Output) -> list[Json]:
@@ -116,7 +116,7 @@ class AnthropicRenderer(BlockRenderer):
         return [{"type": "content_block_start", "index": block.index, "content_block": content}]
 
     def grew(self, block: Block, text: str) -> list[Json]:
-        if block.kind == "reasoning" and not self._shows_thinking:
+        if block.kind == "reasoning" and not self._options.shows_thinking:
             return [{"type": "ping"}]
         kind, key = _DELTAS[block.kind]
         delta = {"type": kind, key: text}

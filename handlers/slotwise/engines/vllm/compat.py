@@ -164,7 +164,7 @@ def _decode_small_arrays_directly(decoder: Any) -> None:
 
 
 def _observe_equal_latencies_together(logger: Any) -> None:
-    """A monkeypatch. A step's tokens mostly have one latency, and vLLM observes it for each."""
+    """A monkeypatch: update the histogram once for each distinct latency, not for each token."""
     usual = logger.record
 
     def record(scheduler: Any, totals: Any, *, engine_idx: int, **named: Any) -> None:

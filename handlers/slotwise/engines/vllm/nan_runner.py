@@ -21,7 +21,7 @@ def _count_infinity_as_nan(model: Any) -> None:
 
 
 def _count_by_maximum_on_v1(runner: Any) -> None:
-    """On a CPU, vLLM's count takes twice as long as choosing the token, and a maximum a seventh."""
+    """On a CPU, a row's maximum shows a NaN far more cheaply than vLLM's own count does."""
     bookkeeping = runner._bookkeeping_sync
 
     def count(step: Any, sampled: Any, logits: Any, *others: Any) -> Any:

@@ -38,10 +38,8 @@ def router_of(service: Service) -> Router:
         )
 
     async def model_cards(request: Request) -> list[Json]:
-        bases, caller = (
-            service.settings.served_names,
-            await access.caller_of(service, request.scope),
-        )
+        bases = service.settings.served_names
+        caller = await access.caller_of(service, request.scope)
         return [
             {
                 "id": name,
