@@ -318,6 +318,17 @@ async def test_a_strict_call_is_constrained_however_it_begins(service, say):
     assert read.calls == [("weather", OSLO)]
 
 
+@both_ways
+async def test_a_custom_tools_text_is_rewritten_under_its_grammar(service, stream):
+    grammar = {"type": "grammar", "syntax": "regex", "definition": "[A-Z]+"}
+    tools, draft = [{"type": "custom", "name": "weather", "format": grammar}], '{"input": "Oslo"}'
+    fields = {"tools": tools, "stream": stream, "then": [draft, "<|call|>", "OSLO<|return|>"]}
+    answer = await send(service, f"{THOUGHT}{NEXT}{TO_WEATHER}{draft}", "responses", **fields)
+    response = answer.records[-1]["response"] if stream else answer.json
+    assert response["output"][-1]["input"] == "OSLO"
+    assert service.engine.sequences[-1].constraint.value == "[A-Z]+"
+
+
 async def test_the_prompt_has_the_fields_that_a_tools_schema_refers_to(service):
     place = {"type": "object", "properties": {"postcode": {"type": "string"}}}
     schema = {"properties": {"to": {"$ref": "#/$defs/Place"}}, "$defs": {"Place": place}}

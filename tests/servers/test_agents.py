@@ -118,6 +118,23 @@ def test_forced_tools_fit_their_schema(server):
             assert name == "weather" and json.loads(arguments)["city"] in ("Oslo", "Bern")
 
 
+@servers
+def test_a_custom_tools_text_follows_its_grammar(server):
+    grammar = {"type": "grammar", "syntax": "lark", "definition": 'start: "1" | "2"'}
+    fields = {"input": QUESTION, "tools": [{"type": "custom", "name": "pick", "format": grammar}]}
+    responses = openai_client(server).responses
+    for text, allowed in (("1", ["1"]), ("2", ["2"]), ("3", ["1", "2"])):
+        call = {"name": "pick", "arguments": {"input": text}}
+        if server.engine == "torch":  # steering would start the forced tokens again
+            call = dict(reversed(call.items()))
+        asked = {**fields, **saying(f"<tool_call>\n{json.dumps(call)}\n</tool_call>")}
+        with responses.stream(**asked) as events:
+            replies = [events.get_final_response(), responses.create(**asked)]
+        for reply in replies:
+            (custom,) = reply.output
+            assert custom.input in allowed
+
+
 @on("native-async-torch", "native-async-vllm")
 def test_ordinary_requests_of_clients(server, tiny):
     def served(path="/invocations", **body):

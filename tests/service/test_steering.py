@@ -5,23 +5,10 @@ import json
 import jsonschema
 import pytest
 
-from tests.support import agents
+from tests.support import agents, forcing
 from tests.support.agents import BODIES, ROUTES, turn
 from tests.support.deployments import deploy
 
-# Each time that its sequence enters the engine, it prefers the next of `parts`.
-MODEL_PY = """
-import slotwise
-
-@slotwise.logits_processor
-def follow(generated, logits):
-    data = slotwise.current_request().additional_information
-    if not generated:
-        data["part"] = data.get("part", -1) + 1
-    wanted = [*data["parts"][data["part"]].encode(), 257]
-    logits[wanted[min(len(generated), len(wanted) - 1)]] += 1000
-    return logits
-"""
 BUDGETS = {
     "chat": {"thinking_token_budget": 12},
     "responses": {"thinking_token_budget": 12},
@@ -31,7 +18,7 @@ BUDGETS = {
 
 @pytest.fixture(scope="module")
 async def service(tiny, tmp_path_factory):
-    options = {"model_py": MODEL_PY, "response_template": json.dumps(agents.FULL_TEMPLATE)}
+    options = {"model_py": forcing.IN_PARTS, "response_template": json.dumps(agents.FULL_TEMPLATE)}
     async with deploy(
         tmp_path_factory.mktemp("steered"), "torch", tiny.base, {}, **options
     ) as local:

@@ -47,6 +47,12 @@ def written(arguments, name="weather", **style):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments}, **style)}</tool_call>"
 
 
+def tagged(arguments, name="weather"):
+    """Write a call as Qwen3-Coder does."""
+    values = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>"
+
+
 class Turn(NamedTuple):
     reasoning: str
     text: str

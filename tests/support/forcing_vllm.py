@@ -29,7 +29,7 @@ if os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1":
                 generated = int(ctx.pos[row]) + 1 - int(self._states.prompt_len.np[slot])
                 wanted = self._wanted.get(slot, ())
                 if 0 <= generated < len(wanted):
-                    logits[row, int(wanted[generated])] = 1e4
+                    logits[row, int(wanted[generated])] += 1e4
             return logits
 
 else:
@@ -44,7 +44,9 @@ else:
 
             def force(generated, logits):
                 if len(generated) < len(wanted):
-                    logits[int(wanted[len(generated)])] = 1e4
+                    logits[int(wanted[len(generated)])] += (
+                        1e4  # what a constraint has masked stays so
+                    )
                 return logits
 
             return force if wanted else None

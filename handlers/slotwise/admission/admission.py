@@ -1,13 +1,14 @@
 """Turns a request into work for the engine. Nothing refuses a request after this."""
 
 from collections import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slotwise.admission.constraint_guard import ConstraintGuard, check_references
 from slotwise.admission.generation import Admitted, GenerationAdmission
 from slotwise.admission.identities import Identities
 from slotwise.admission.pictures import decode_pictures, open_pictures
 from slotwise.admission.pooling import PoolAdmission, Pooled
+from slotwise.chat.call_check import CallChecker
 from slotwise.common.turns import give_way
 from slotwise.protocol.chat import Conversation, MediaKind, MediaPart
 from slotwise.protocol.dialect import Renderer, Request
@@ -40,9 +41,11 @@ class Admission:
         self._generation = GenerationAdmission(engine, settings, self.vocabulary, identities)
         self._pooling = PoolAdmission(engine.info, identities)
         self.guard = ConstraintGuard(engine.info.constraint_libraries, pool)
+        self.call_checker = CallChecker(self._generation.encode_text)
 
     def close(self) -> None:
         self.guard.close()
+        self.call_checker.close()
         self._generation.close()
 
     async def admit(self, request: Request) -> Work:
@@ -62,11 +65,13 @@ class Admission:
         ]
         if constraint := sequences[0].constraint:
             await self.guard.check(constraint, tenant)
-        if isinstance(parts[0], Admitted) and parts[0].guidance:
-            for strict in parts[0].guidance.strict_tools.values():
-                check_references(strict)
-                await self.guard.check(strict, tenant)
-        if constraint or sequences[0].embeds:
+        rules = parts[0].call_rules.values() if isinstance(parts[0], Admitted) else ()
+        for rule in rules:
+            await self.guard.check(rule, tenant)
+        # An engine is not asked about schemas here, since an agent sends dozens at every turn.
+        grammars = [rule for rule in rules if rule.kind != "json"]
+        sequences += [replace(sequences[0], constraint=grammar) for grammar in grammars]
+        if constraint or grammars or sequences[0].embeds:
             await lane.run(tenant, self._check, sequences)
         else:
             self._check(sequences)
@@ -90,8 +95,9 @@ class Admission:
     def _build(self, request: Request, job: GenerateJob) -> list[Admitted]:
         decode_pictures(_pictures(job))
         admitted = self._generation.admit(request, job)
-        if constraint := admitted[0].to_check.constraint:
-            check_references(constraint)
+        for constraint in (admitted[0].to_check.constraint, *admitted[0].call_rules.values()):
+            if constraint:
+                check_references(constraint)
         return admitted
 
     def _check(self, sequences: list[Sequence]) -> None:

@@ -4,7 +4,7 @@ Errors here name a field as `GenerateJob` does. The service changes that to the 
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import orjson
@@ -14,6 +14,7 @@ from slotwise.admission.identities import Identities
 from slotwise.admission.options import OptionChecker
 from slotwise.admission.prompts import PreparedPrompt, PromptPreparer
 from slotwise.admission.token_rules import check_token_rules, spell_bad_words
+from slotwise.chat.call_check import call_rules
 from slotwise.chat.parsing import ParserDriver
 from slotwise.common import limits
 from slotwise.common.checks import integer, wrong
@@ -59,6 +60,7 @@ class Admitted:
     new_parser: Callable[[], ParserDriver] | None
     reply_tokens: int  # its share of what one reply may hold
     guidance: Guidance | None
+    call_rules: Mapping[str, Constraint]  # what a call must fit, by its tool's name
 
     @property
     def to_check(self) -> Sequence:
@@ -77,6 +79,7 @@ class GenerationAdmission:
         self._engine, self._info, self.vocabulary = engine, engine.info, vocabulary
         self._options, self._identities = OptionChecker(engine.info), identities
         self._prompts = PromptPreparer(engine, settings, vocabulary)
+        self.encode_text = self._prompts.encode_text
 
     def admit(self, request: Request, job: GenerateJob) -> list[Admitted]:
         """The cheap checks come first."""
@@ -103,7 +106,7 @@ class GenerationAdmission:
             give_way()
             prompt = self._prompts.prepare(job, given, adapter)
             constraint = prompt.chat.constraint if prompt.chat else job.constraint
-            guidance = self._guidance(given, prompt)
+            guidance, calls = self._guidance(given, prompt), self._call_rules(given)
             applied = guidance.late.constraint if guidance and guidance.late else constraint
             if applied and applied is not job.constraint:
                 sampling = self._with_tool_constraint(job, applied, sampling)
@@ -133,7 +136,9 @@ class GenerationAdmission:
                     media=prompt.chat.media if prompt.chat else None,
                 )
                 admitted.append(
-                    Admitted(sequence, index, prompt.text, rules, parser, reply_tokens, guidance)
+                    Admitted(
+                        sequence, index, prompt.text, rules, parser, reply_tokens, guidance, calls
+                    )
                 )
         _check_prompt_logprobs(job, admitted)
         return admitted
@@ -149,10 +154,13 @@ class GenerationAdmission:
     def _guidance(self, given: Prompt, prompt: PreparedPrompt) -> Guidance | None:
         if not (isinstance(given, Conversation) and prompt.chat):
             return None
-        guidance = guidance_for(given, prompt.chat, self.vocabulary)
-        if guidance and guidance.strict_tools:
+        return guidance_for(given, prompt.chat, self.vocabulary)
+
+    def _call_rules(self, given: Prompt) -> dict[str, Constraint]:
+        rules = call_rules(given) if isinstance(given, Conversation) else {}
+        if rules:
             self._options.require("structured_outputs", "tools")
-        return guidance
+        return rules
 
     def _parser(self, given: Prompt, prompt: PreparedPrompt) -> Callable[[], ParserDriver] | None:
         if not (isinstance(given, Conversation) and prompt.chat and prompt.chat.new_parser):

@@ -69,6 +69,7 @@ class PromptPreparer:
         start_token = getattr(engine.info.tokenizer, "bos_token_id", None)
         self._start_token = start_token if settings.in_vllm_server else None
         self._chats = ChatPreparer(engine, settings, vocabulary)
+        self.encode_text = self._chats.encode_text
 
     def close(self) -> None:
         self._chats.close()

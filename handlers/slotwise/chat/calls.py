@@ -28,6 +28,21 @@ def _value(text: str) -> object:
         return None
 
 
+def is_object(text: str) -> bool:
+    return isinstance(_value(text), dict)
+
+
+def free_text(arguments: str) -> str:
+    """Return the one argument that a custom tool was offered with, or else all that was written."""
+    try:
+        value = pydantic_core.from_json(arguments, allow_partial="trailing-strings")
+    except ValueError:
+        return arguments
+    if isinstance(value, dict) and list(value) == ["input"] and isinstance(value["input"], str):
+        return value["input"]
+    return arguments
+
+
 def _as_object(arguments: str) -> str | None:
     """Some models write the object inside a string, as OpenAI's API does."""
     value = _value(arguments)
@@ -57,7 +72,7 @@ class _Begun:
 
     @property
     def is_whole(self) -> bool:
-        return not self.end.depth and isinstance(_value(self.arguments), dict)
+        return not self.end.depth and is_object(self.arguments)
 
 
 class CallGate:

@@ -109,6 +109,12 @@ class ControlTokens:
             mark = WORD_JOINER
         return self._broken_chat(chat, mark), mark == BREAK
 
+    def broken_text(self, text: str, mark: str) -> tuple[str, bool]:
+        """Do as `broken_in` does, for a text that no template prints."""
+        if ESCAPED_BREAK in ascii(text).lower():
+            mark = WORD_JOINER
+        return self._all.broken(text, mark), mark == BREAK
+
     def _broken_chat(self, chat: Conversation, mark: str) -> Conversation:
         messages = [self._broken_message(message, mark) for message in chat.messages]
         last = chat.messages[-1]

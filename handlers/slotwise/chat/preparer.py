@@ -111,6 +111,11 @@ class ChatPreparer:
         give_way()
         return self._render(chat, has_breaks)
 
+    def encode_text(self, text: str) -> list[int]:
+        """Tokenise a text in which a control token is only its characters."""
+        text, has_breaks = self._control_tokens.broken_text(text, self._encoder.mark)
+        return self._encoder.encode(text, _cache_owner(), False, has_breaks)
+
     def add_parser(
         self, chat: Conversation, constraint: Constraint | None, rendered: RenderedChat
     ) -> None:

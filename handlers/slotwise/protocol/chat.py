@@ -3,7 +3,7 @@
 from collections import abc
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from slotwise.common.types import Json, StrEnum
 from slotwise.protocol.events import ReasoningDelta, TextDelta, ToolArgumentsDelta, ToolCallStart
@@ -53,6 +53,12 @@ Part = TextPart | MediaPart
 
 
 @dataclass(frozen=True, slots=True)
+class Grammar:
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+@dataclass(frozen=True, slots=True)
 class Tool:
     """A function that the caller runs when the model asks for it."""
 
@@ -61,6 +67,7 @@ class Tool:
     parameters: Json | None = None  # a JSON schema
     strict: bool | None = None
     defer_loading: bool | None = None
+    grammar: Grammar | None = None  # what its only argument, the text `input`, must follow
 
     def for_template(self) -> Json:
         """Templates print this as JSON, so it has vLLM's keys in vLLM's order."""

@@ -121,6 +121,10 @@ class Output:
     vector: np.ndarray | None = None  # the answer to a PoolJob
     finished: Finished | None = None
 
+    def blank(self) -> "Output":
+        """Return an output of the same sequence that has had no events."""
+        return Output(self.index, self.prompt, self.vocabulary, self.seed, self.is_parsed)
+
     def fold_text(self, token: Token) -> Events:
         """A quicker `fold` for a token that is not parsed and not the last. Return its events."""
         self.ids.append(token.id)

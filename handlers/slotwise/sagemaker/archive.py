@@ -17,7 +17,7 @@ from slotwise.common.errors import LoadError
 from slotwise.settings.model import WEIGHT_SUFFIXES
 from slotwise.settings.sources import FILE_NAME
 
-# The handler's other imports (pydantic, numpy, prometheus_client, transformers) come with vLLM.
+# The handler's other imports, such as pydantic, jsonschema and transformers, come with vLLM.
 _NOT_IN_THE_IMAGE = ("javaproperties>=0.8", "orjson>=3.9", "pybase64>=1.3")
 DIST_INFO = "slotwise-*.dist-info"
 # vLLM finds a plugin by these, in any folder of the import path. pyproject.toml has the same.

@@ -12,7 +12,9 @@ from slotwise.scheduling.tenants import Tenant
 class Run(Protocol):
     sequence: Sequence
     task: "asyncio.Task[None] | None"  # cancelling it takes the sequence out of the engine
-    all_tokens: int
+
+    @property
+    def all_tokens(self) -> int: ...
 
     @property
     def is_resumable(self) -> bool:

@@ -16,9 +16,12 @@ from slotwise.intake.leases import Lease
 from slotwise.protocol.dialect import RawRequest, Renderer, Reply
 from slotwise.protocol.events import Output
 from slotwise.service.buffer import ReplyBuffer
+from slotwise.service.checked_generation import CheckedGeneration
 from slotwise.service.generation import Generation
 from slotwise.service.pooling import Pooling
 from slotwise.wire import headers
+
+AnyRun = Generation | CheckedGeneration | Pooling
 
 
 class Exchange:
@@ -39,7 +42,7 @@ class Exchange:
         self.operation: str | None = None
         self.spellings: dict[str, str] = {}
         self.renderer: Renderer | None = None
-        self.runs: abc.Sequence[Generation | Pooling] = ()
+        self.runs: abc.Sequence[AnyRun] = ()
         self.prepaid_tokens = 0
 
     @property

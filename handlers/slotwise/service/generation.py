@@ -22,6 +22,7 @@ from slotwise.admission.generation import Admitted
 from slotwise.common.errors import RequestError
 from slotwise.protocol.engine import Engine, EngineInfo, Sequence, Step
 from slotwise.protocol.events import Events, Output
+from slotwise.protocol.jobs import Constraint
 from slotwise.scheduling.tenants import Tenant
 from slotwise.service import resuming
 from slotwise.service.steering import Steering
@@ -73,6 +74,11 @@ class Generation:
     @property
     def length(self) -> int:
         return self.sequence.prompt_length + len(self.output.ids)
+
+    @property
+    def constraint(self) -> Constraint | None:
+        """Return the one under which the latest token was generated."""
+        return (self._steering and self._steering.constraint) or self.sequence.constraint
 
     @property
     def is_resumable(self) -> bool:
@@ -232,9 +238,7 @@ class Generation:
     def _hold_events(self, output: Output, events: Events) -> None:
         self._held_events.append(events)
         if output.finished and self._emit_at_end:
-            growing = Output(
-                output.index, output.prompt, output.vocabulary, output.seed, output.is_parsed
-            )
+            growing = output.blank()
             for held in self._held_events:
                 growing.fold(held)
                 self._emit_at_end(growing, held)

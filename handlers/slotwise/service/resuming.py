@@ -7,6 +7,7 @@ import dataclasses
 import hashlib
 
 from slotwise.protocol.engine import EngineInfo, Sequence
+from slotwise.protocol.jobs import Constraint
 
 
 def obstacle(sequence: Sequence, info: EngineInfo, length: int) -> str | None:
@@ -54,3 +55,16 @@ def resumed(sequence: Sequence, output: list[int]) -> Sequence:
         ),
         prompt_logprobs=None,
     )
+
+
+def after_reasoning(sequence: Sequence) -> Sequence:
+    """Tell an engine that follows the reasoning itself not to wait for its end."""
+    if not sequence.hints:
+        return sequence
+    return dataclasses.replace(sequence, hints={**sequence.hints, "reasoning_ended": True})
+
+
+def constrained(sequence: Sequence, constraint: Constraint) -> Sequence:
+    """Return a resumed sequence that follows the constraint at once, and ends with it."""
+    sampling = dataclasses.replace(sequence.sampling, min_tokens=0, ignore_eos=False)
+    return dataclasses.replace(after_reasoning(sequence), constraint=constraint, sampling=sampling)

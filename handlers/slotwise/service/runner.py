@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 
 from slotwise.admission.admission import Work
 from slotwise.admission.pooling import Pooled
+from slotwise.chat.call_check import CallChecker
 from slotwise.common import limits
 from slotwise.common.errors import CLOSED, RequestError
 from slotwise.common.logs import label
@@ -16,7 +17,8 @@ from slotwise.scheduling.pending import Pending
 from slotwise.scheduling.pool import FairPool
 from slotwise.scheduling.scheduler import Scheduler
 from slotwise.scheduling.tenants import Tenant
-from slotwise.service.exchange import Exchange
+from slotwise.service.checked_generation import CheckedGeneration
+from slotwise.service.exchange import AnyRun, Exchange
 from slotwise.service.generation import Emit, Generation
 from slotwise.service.metrics import Recorder
 from slotwise.service.pacing import Pacer
@@ -34,6 +36,7 @@ class Runner:
         self,
         engine: SupervisedEngine,
         vocabulary: Vocabulary,
+        checker: CallChecker,
         scheduler: Scheduler,
         pending: Pending,
         pool: FairPool,
@@ -43,24 +46,14 @@ class Runner:
         self._engine, self._vocabulary, self._recorder = engine, vocabulary, recorder
         self._supervisor = engine.supervisor
         self._scheduler, self._pending, self._pool, self._pacer = scheduler, pending, pool, pacer
+        self._checker, self._check_lane = checker, pool.lane(4, 2)
 
     async def run(self, exchange: Exchange, work: Work) -> bytes:
         """Return the reply's last bytes. If one sequence fails, the others are aborted."""
         renderer = work.renderer
         emit = self._emitter(exchange, work) if renderer.wants_every_token else None
         exchange.runs = [
-            Pooling(part, self._vocabulary)
-            if isinstance(part, Pooled)
-            else Generation(
-                index,
-                part,
-                self._vocabulary,
-                self._engine.info,
-                emit,
-                renderer.streams,
-                exchange.arrived,
-            )
-            for index, part in enumerate(work.parts)
+            self._new_run(index, work, emit, exchange.arrived) for index in range(len(work.parts))
         ]
         exchange.set_headers(renderer.content_type)
         exchange.buffer.whole = not renderer.streams
@@ -79,6 +72,16 @@ class Runner:
         if renderer.streams or size <= SMALL_BYTES:
             return renderer.end(outputs)
         return await self._pool.sized(size).run(work.tenant, renderer.end, outputs)
+
+    def _new_run(self, index: int, work: Work, emit: Emit | None, arrived: float) -> AnyRun:
+        part, info = work.parts[index], self._engine.info
+        if isinstance(part, Pooled):
+            return Pooling(part, self._vocabulary)
+        arguments = (index, part, self._vocabulary, info, emit, work.renderer.streams, arrived)
+        if not part.call_rules:
+            return Generation(*arguments)
+        off_loop = functools.partial(self._check_lane.run, work.tenant)
+        return CheckedGeneration(*arguments, self._checker, off_loop)
 
     async def _run_all(self, exchange: Exchange, work: Work, case: Case) -> None:
         tasks: list[asyncio.Task[None]] = []
@@ -100,9 +103,7 @@ class Runner:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _run_one(
-        self, exchange: Exchange, work: Work, run: Generation | Pooling, case: Case
-    ) -> None:
+    async def _run_one(self, exchange: Exchange, work: Work, run: AnyRun, case: Case) -> None:
         entries = exchange.lease.entries
         entry = entries[run.output.prompt.index % len(entries)]
         supervisor, ticket = self._supervisor, self._scheduler.ticket(run, work.tenant, entry)
@@ -120,9 +121,7 @@ class Runner:
                     if is_cut_short and run.output.ids and not run.output.finished:
                         self._recorder.note_resumed("pause" if ticket.is_paused else "restart")
 
-    def _attempt(
-        self, run: Generation | Pooling, tenant: Tenant, engine: Engine
-    ) -> Awaitable[None]:
+    def _attempt(self, run: AnyRun, tenant: Tenant, engine: Engine) -> Awaitable[None]:
         self._supervisor.check_loaded(run.sequence.adapter)
         return run.attempt(engine, self._supervisor.progress, tenant)
 

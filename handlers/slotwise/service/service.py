@@ -72,6 +72,7 @@ class Service:
         self._runner = Runner(
             engine,
             self.admission.vocabulary,
+            self.admission.call_checker,
             self.scheduler,
             self.pending,
             pool,

@@ -1,12 +1,12 @@
 """Steers a reply by taking its sequence out of the engine and resuming it, on any engine.
 
 - When the reasoning's budget is spent, its closing marker is appended.
-- When a strict tool's call reaches its arguments, they are generated under the tool's schema. The
-  token that would have opened them is dropped, since a constraint cannot begin inside a token.
+- When a strict tool's call reaches arguments that are JSON, they are generated under its schema.
+  The token that would have opened them is dropped, since a constraint cannot begin inside a token.
+  `checked_generation.py` covers the other formats.
 - When the reply reaches its answer, a constraint that has waited for that begins.
 """
 
-import dataclasses
 import re
 
 from slotwise.admission.guidance import Guidance
@@ -16,6 +16,7 @@ from slotwise.chat.harmony.parser import ANSWER_HEADER, MARKERS
 from slotwise.protocol.engine import Sequence
 from slotwise.protocol.events import Output
 from slotwise.protocol.jobs import Constraint
+from slotwise.service import resuming
 from slotwise.text.vocabulary import Vocabulary
 
 _BEFORE_ARGUMENTS = re.compile(
@@ -109,12 +110,6 @@ class Steering:
         return self._guidance.reasoning_end_ids + opening
 
     def steered(self, resumed: Sequence) -> Sequence:
-        hints = resumed.hints
-        if hints and (self._has_reasoned or self.constraint):
-            hints = {**hints, "reasoning_ended": True}
-        if not self.constraint:
-            return dataclasses.replace(resumed, hints=hints)
-        sampling = dataclasses.replace(resumed.sampling, min_tokens=0, ignore_eos=False)
-        return dataclasses.replace(
-            resumed, hints=hints, constraint=self.constraint, sampling=sampling
-        )
+        if self.constraint:
+            return resuming.constrained(resumed, self.constraint)
+        return resuming.after_reasoning(resumed) if self._has_reasoned else resumed

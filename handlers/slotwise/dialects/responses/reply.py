@@ -5,8 +5,7 @@ import itertools
 import time
 from collections.abc import Callable
 
-import pydantic_core
-
+from slotwise.chat.calls import free_text
 from slotwise.common.context import current_request
 from slotwise.common.errors import RequestError
 from slotwise.common.types import Json
@@ -36,17 +35,6 @@ def _part(block: Block) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
-
-
-def _free_text(arguments: str) -> str:
-    """Return the one argument that a custom tool was offered with, or else all that was written."""
-    try:
-        value = pydantic_core.from_json(arguments, allow_partial="trailing-strings")
-    except ValueError:
-        return arguments
-    if isinstance(value, dict) and list(value) == ["input"] and isinstance(value["input"], str):
-        return value["input"]
-    return arguments
 
 
 def _about(block: Block, kind: str, **more: object) -> Json:
@@ -102,7 +90,7 @@ class ResponsesRenderer(BlockRenderer):
         if (offered := self._tools.get(block.call.name)) and offered.namespace:
             item.update(name=offered.name, namespace=offered.namespace)
         if self._is_custom(block):
-            return {"type": "custom_tool_call", **item, "input": _free_text(block.text)}
+            return {"type": "custom_tool_call", **item, "input": free_text(block.text)}
         return {"type": "function_call", **item, "arguments": block.text}
 
     def _status(self, block: Block, output: Output) -> str:

@@ -8,7 +8,7 @@ from slotwise.common.types import Json
 from slotwise.dialects.fields import Fields
 from slotwise.dialects.shapes import ByType, Nested, Shape
 from slotwise.dialects.tools import FEW, OBJECTS, Function, Name, flat_name
-from slotwise.protocol.chat import Tool
+from slotwise.protocol.chat import Grammar, Tool
 
 # The types of the tools that OpenAI's own servers run. The model is not told of them.
 _HOSTED = (
@@ -21,10 +21,15 @@ _HOSTED = (
 )
 
 
-class _Format(Shape):
-    type: Literal["text", "grammar"]
-    syntax: str | None = None
-    definition: str | None = None
+class _AnyText(Shape):
+    types = ("text",)
+
+
+class _Grammar(Shape):
+    types = ("grammar",)
+
+    syntax: Literal["lark", "regex"]
+    definition: Name
 
 
 class _Custom(Shape):
@@ -35,18 +40,24 @@ class _Custom(Shape):
 
     name: Name
     description: str | None = None
-    format: _Format | None = None
+    format: Annotated[_AnyText | _Grammar, ByType()] | None = None
     defer_loading: bool | None = None
 
     def tool(self) -> Tool:
         text: Json = {"type": "string"}
-        if self.format and self.format.definition:
-            grammar = self.format
+        grammar = None
+        if isinstance(self.format, _Grammar):
+            grammar = Grammar(self.format.syntax, self.format.definition)
             text["description"] = (
                 f"It must follow this {grammar.syntax} grammar:\n{grammar.definition}"
             )
-        schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        return Tool(self.name, self.description, schema, True, self.defer_loading)
+        schema = {
+            "type": "object",
+            "properties": {"input": text},
+            "required": ["input"],
+            "additionalProperties": False,
+        }
+        return Tool(self.name, self.description, schema, True, self.defer_loading, grammar)
 
 
 class _Namespace(Shape):
