@@ -1,5 +1,6 @@
 """Chats on vLLM's renderer and parsers, beside the other engines'."""
 
+import asyncio
 import json
 
 import pytest
@@ -9,6 +10,7 @@ from tests.dialects.test_tools import APIS, MARKERS, STEPS, both_ways
 from tests.engines.test_vllm import vllm_parsers
 from tests.support import agents, forcing, models
 from tests.support.agents import BODIES, ROUTES, turn, written
+from tests.support.client import lmi
 from tests.support.deployments import deploy
 from tests.support.local import serving
 from tests.support.properties import for_all
@@ -106,3 +108,34 @@ async def test_the_torch_engine_uses_vllms_parsers(tiny, tmp_path):
         body = {**BODIES["responses"], "stream": True, "custom_data": {"force": ids}}
         read = turn("responses", await local.ask(body))
     assert read == ("Hm.", "Wait.", [("weather", '{"city": "Oslo"}')], "completed")
+
+
+async def test_a_tagged_argument_gets_the_type_that_a_reference_gives_it(tiny, tmp_path):
+    schema = {
+        "properties": {"place": {"$ref": "#/$defs/Place"}, "days": {"$ref": "#/$defs/Days"}},
+        "$defs": {"Place": agents.SCHEMA, "Days": {"type": "integer"}},
+    }
+    tools = [{"function": {"name": "weather", "parameters": schema}}]
+    said = agents.tagged({"place": '{"city": "Oslo"}', "days": 3})
+    async with with_parsers(tmp_path, tiny.base, tool_call_parser="qwen3_coder") as service:
+        body = {**BODIES["chat"], "tools": tools, "max_tokens": 200, "custom_data": {"say": said}}
+        ((_, arguments),) = turn("chat", await service.ask(body)).calls
+    assert json.loads(arguments) == {"place": {"city": "Oslo"}, "days": 3}
+
+
+@pytest.mark.gpu_runner
+@pytest.mark.parametrize("first", ["multiple", pytest.param("tag", marks=pytest.mark.long)])
+async def test_the_first_constraint_does_not_choose_the_library_for_all(tiny, tmp_path, first):
+    """Only llguidance applies multipleOf, and only xgrammar takes this form of structural tag."""
+    schema = {"type": "integer", "multipleOf": 97, "minimum": 100, "maximum": 200}
+    tag = {"type": "structural_tag", "format": {"type": "const_string", "value": "yes"}}
+    constraints = {"multiple": {"json": schema}, "tag": {"structural_tag": json.dumps(tag)}}
+    expected = {"multiple": "194", "tag": "yes"}
+
+    async def ask(name):
+        answer = await local.ask(lmi("Hi", 8, adapter_id="a", structured_outputs=constraints[name]))
+        assert answer.status == 200 and answer.text.strip() == expected[name], answer
+
+    async with deploy(tmp_path, "vllm", tiny.base, {"a": tiny.a}) as local:
+        await ask(first)
+        await asyncio.gather(*map(ask, [*constraints] * 2))

@@ -99,3 +99,10 @@ async def test_the_checker_fetches_no_reference(service):
                 await asyncio.to_thread(problem, Constraint("json", schema, "tools"), "{}") is None
             )
     assert not visits
+
+
+async def test_the_token_limit_does_not_excuse_a_whole_call_that_has_streamed(service):
+    head, wrong = '<tool_call>{"name": "weather", "arguments": ', '{"city": "Rome"}'
+    say = head + wrong + "}</tool_call>And so on."
+    request = {**body(say=say, again=wrong), "max_tokens": len(say) - 2}
+    assert "properties/city/enum" in (await service.ask(request)).error

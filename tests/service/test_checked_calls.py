@@ -43,7 +43,7 @@ def roomy(tiny, tmp_path_factory):
 
 def serve(roomy, folder, write, **options):
     """Serve a model whose calls look like those that `write` gives."""
-    field = call_fields(write(samples.ARGUMENTS, samples.NAME))[-1]
+    field = call_fields(write(samples.ARGUMENTS, samples.NAME))[0 if write is written else -1]
     (folder / "calls.json").write_text(json.dumps(derived_template(field)))
     options.update(model_py=forcing.IN_PARTS, response_template="calls.json")
     return deploy(folder, "torch", *roomy, **options)
@@ -131,6 +131,7 @@ async def test_a_rewrite_without_room_ends_the_reply_as_cut_off(service, api, st
         ({"type": "string", "pattern": "^[A-Z]+$"}, "AB\n", "AB"),
         ({"type": "string", "pattern": r"^\p{L}+$"}, "a1", "é"),
         ({"type": "string", "format": "date-time"}, "tomorrow", "2020-01-02T03:04:05Z"),
+        ({"type": "string", "format": "date"}, "2021-02-29", "2020-02-29"),
         ({"type": "string", "maxLength": 2}, "abc", "ab"),
         ({"type": "integer", "minimum": 5}, 4, 5),
         ({"type": "integer"}, "many", 3),
@@ -195,3 +196,48 @@ async def test_a_rewrite_that_still_does_not_fit_fails_the_reply(service, stream
     )
     error = outcome["error"]["message"] if stream else outcome.error
     assert "break its grammar; do not run the call" in error
+
+
+async def test_an_address_in_a_rare_form_is_left_as_it_is(service):
+    schema, arguments = {"properties": {"x": {"format": "ipv6"}}}, {"x": "::ffff:1.2.3.4"}
+    assert (await ask(service, [tagged(arguments)], schema=schema)).calls[0][1] == arguments
+
+
+async def test_a_format_is_checked_below_a_reference_to_the_root(roomy, tmp_path):
+    members = {"at": {"type": "string", "format": "date-time"}, "next": {"$ref": "#"}}
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", "properties": members}
+    async with serve(roomy, tmp_path, name_last) as local:
+        read = await ask(local, [name_last({"next": {"at": "soon"}}), "{}"], schema=schema)
+    assert read.calls == [("weather", {})]
+
+
+@both_ways
+@pytest.mark.parametrize("write", [written, name_last, after_a_marker, tagged])
+async def test_a_strict_call_that_is_only_quoted_stays_as_it_is(roomy, tmp_path, write, stream):
+    quoted = {"name": "weather", "arguments": ROME}
+    text = f"Not {json.dumps(quoted)}."
+    arguments = {"log": json.dumps(quoted) if write is tagged else quoted}
+    async with serve(roomy, tmp_path, write) as local:
+        read = await ask(local, [text + write(arguments, "note")], stream=stream)
+    assert (read.text, read.calls) == (text, [("note", arguments)])
+
+
+@both_ways
+async def test_a_call_to_a_tool_that_is_not_allowed_fails_the_reply(service, stream):
+    choice = {"type": "allowed_tools", "tools": [{"type": "function", "name": "note"}]}
+    answer = await service.ask(body("chat", [tagged(OSLO)], tool_choice=choice, stream=stream))
+    assert "tool_choice does not allow" in answer.error and b"Oslo" not in answer.body
+
+
+@every_api
+async def test_two_tools_of_one_name_are_refused(service, api):
+    request = body(api, [])
+    request["tools"][1].get("function", request["tools"][1])["name"] = "weather"
+    answer = await service.ask(request, route=ROUTES[api])
+    assert answer.status == 400 and "two named" in answer.error
+
+
+async def test_half_of_a_surrogate_pair_makes_a_call_text(service):
+    said, schema = tagged({"x": '["\\ud800"]'}), {"properties": {"x": {"type": "array"}}}
+    read = await ask(service, [said], schema=schema)
+    assert (read.text, read.calls) == (said, [])

@@ -16,6 +16,7 @@ from typing import Any
 CPU_SECONDS = 2
 MEMORY_BYTES = 1 << 30
 _LONGEST_PLACE = 200
+_EXACT_FORMATS = ("date", "ipv4", "ipv6")  # Python parses these, and a regex only comes close
 
 
 @functools.lru_cache(256)
@@ -46,6 +47,10 @@ def _with_string_rules(draft: Any) -> Any:
     def check(keyword: str, validator: Any, rule: Any, value: Any, schema: Any) -> Iterator[Any]:
         if not isinstance(value, str):
             return
+        if keyword == "format" and rule in _EXACT_FORMATS:
+            if not jsonschema.FormatChecker().conforms(value, rule):
+                yield jsonschema.ValidationError(keyword)
+            return
         written = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
         try:
             if not _matches("json", json.dumps({"type": "string", keyword: rule}), written):
@@ -62,6 +67,7 @@ def _schema_problem(schema: Any, arguments: Any) -> str:
     import referencing
 
     draft = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    schema.pop("$schema", None)  # or a reference to the root would go back to the draft's own rules
     # With the default registry, a reference to a URL would be fetched.
     validator = _with_string_rules(draft)(schema, registry=referencing.Registry())
     error = next(validator.iter_errors(arguments), None)

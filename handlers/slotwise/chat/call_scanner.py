@@ -6,9 +6,8 @@ import re
 from slotwise.protocol.events import ToolArgumentsDelta, ToolCallStart
 
 # What comes before a call's arguments, from the end of the previous call's.
-_HEAD = re.compile(
-    r'[\s\[},]*\{\s*"name"\s*:\s*("[^"\\\x00-\x1f]+")\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
-)
+_NAME = re.compile(r'[\s\[},]*\{\s*"name"\s*:\s*("[^"\\\x00-\x1f]+")')
+_HEAD = re.compile(_NAME.pattern + r'\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 _LONGEST_HEAD = 1024
 
 
@@ -42,7 +41,7 @@ class CallScanner:
     """
 
     def __init__(self) -> None:
-        self._pending = ""
+        self._pending, self._is_named = "", False
         self._arguments = ObjectEnd()
 
     def feed(self, text: str) -> list[ToolCallStart | ToolArgumentsDelta]:
@@ -52,11 +51,13 @@ class CallScanner:
         self._pending += text
         while self._pending:
             if not self._arguments.depth:
+                if not self._is_named and (name := _NAME.match(self._pending)):
+                    pieces.append(ToolCallStart(None, json.loads(name[1])))
+                    self._is_named = True
                 head = _HEAD.match(self._pending)
                 if head is None:
                     break
-                pieces.append(ToolCallStart(None, json.loads(head[1])))
-                self._pending = self._pending[head.end() :]
+                self._pending, self._is_named = self._pending[head.end() :], False
             end = self._arguments.find(self._pending)
             pieces.append(ToolArgumentsDelta(self._pending[:end]))
             self._pending = self._pending[end:]

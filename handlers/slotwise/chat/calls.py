@@ -24,7 +24,7 @@ _ONLY_FORMAT = re.compile(r"(?:[\s}\],`]|<[^<>\s]*>?)*")
 def _value(text: str) -> object:
     try:
         return pydantic_core.from_json(text, allow_inf_nan=False)
-    except ValueError:
+    except (ValueError, TypeError):  # the second is for half of a surrogate pair
         return None
 
 
@@ -89,6 +89,11 @@ class CallGate:
     @property
     def is_open(self) -> bool:
         return bool(self._named or self._begun or self._is_waiting)
+
+    @property
+    def awaited(self) -> str | None:
+        """The name of the call whose arguments are to come next."""
+        return self._named.name if self._named and not self._is_waiting else None
 
     def _has_room(self) -> bool:
         self.is_full = self._count == self._max_calls

@@ -6,6 +6,7 @@ Stop strings apply to the answer's text alone: not to the reasoning, and not ins
 
 from slotwise.chat.calls import CallEvent, CallGate
 from slotwise.chat.markers import MarkerMask
+from slotwise.common.errors import RequestError, show
 from slotwise.protocol.chat import Call, CallsEnd, ChatParser, Conversation, Piece
 from slotwise.protocol.events import (
     NO_TOKEN,
@@ -50,13 +51,17 @@ class ParserDriver:
         self._reasoning = _Channel(parser.trims, False)
         self._text = _Channel(parser.trims, chat.continue_final_message)
         self._after_calls: list[Piece] = []  # text that came before the calls were closed
-        self._has_called = False
+        self._has_called, self._excluded_tools = False, chat.excluded_tools
         self.stops: StopStrings | None = None
 
     @property
     def has_ended(self) -> bool:
         """Say whether the reply is complete, although the model would go on."""
         return self._calls.is_full or bool(self.stops and self.stops.matched)
+
+    @property
+    def awaited_call(self) -> str | None:
+        return self._calls.awaited
 
     def feed(self, token: Token, is_last: bool = False, is_cut_off: bool = False) -> list[Event]:
         text = self._mask.hide(token.text)
@@ -99,6 +104,12 @@ class ParserDriver:
             if isinstance(event, TextDelta):
                 events += self._answer(event.text)
             elif isinstance(event, ToolCallStart):
+                if event.name in self._excluded_tools:
+                    raise RequestError(
+                        f"the model called {show(event.name)}, which tool_choice does not allow; "
+                        "try again",
+                        500,
+                    )
                 events += [*self._flush_text(is_end=False), event]
                 self._has_called = True
             elif event.text:

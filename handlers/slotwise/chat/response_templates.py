@@ -2,16 +2,15 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import regex
 
 from slotwise.chat.call_scanner import CallScanner
-from slotwise.chat.schemas import with_referred_types
+from slotwise.chat.schemas import for_parser
 from slotwise.common.errors import LoadError, describe
 from slotwise.common.types import Json
-from slotwise.protocol.chat import Call, CallsEnd, Conversation, Piece, Tool
+from slotwise.protocol.chat import Call, CallsEnd, Conversation, Piece
 from slotwise.protocol.engine import RenderedChat
 from slotwise.protocol.events import ReasoningDelta, TextDelta
 from slotwise.settings.model import Settings
@@ -187,12 +186,6 @@ def _is_answer(event: Json) -> bool:
     return event["field"] == "content" and bool(event.get("text", "").strip())
 
 
-def _for_parser(tool: Tool) -> Json:
-    """transformers casts a tagged argument to its schema's type, but follows no reference."""
-    parameters = tool.parameters and with_referred_types(tool.parameters)
-    return replace(tool, parameters=parameters).for_template()
-
-
 class ResponseTemplate:
     """The template in option.response_template, or else the tokenizer's, or the derived one."""
 
@@ -227,7 +220,7 @@ class ResponseTemplate:
         if all(_marker(field, "open") for field in fields.values()) and "content" not in fields:
             fields["content"] = {}  # or transformers would drop the text between the fields
         prompt = self._vocabulary.decode(rendered.token_ids, skip_special=False)
-        tools = [_for_parser(tool) for tool in chat.tools] or None
+        tools = [for_parser(tool) for tool in chat.tools] or None
 
         def new(wanted: Json, prefix: str) -> Any:
             template = {**self._template, "fields": wanted}

@@ -1,9 +1,11 @@
 """Changes every part of a JSON schema, and writes its definitions out where they are used."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from slotwise.common.types import Json
+from slotwise.protocol.chat import Tool
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _DATA = ("const", "enum", "default", "examples")
@@ -38,7 +40,7 @@ def _definitions(schema: Json) -> dict[str, Json]:
     }
 
 
-def with_referred_types(schema: Json) -> Json:
+def _with_referred_types(schema: Json) -> Json:
     """Write each definition's type beside the references to it, even if the definition recurs."""
     types = {name: each["type"] for name, each in _definitions(schema).items() if "type" in each}
 
@@ -48,6 +50,12 @@ def with_referred_types(schema: Json) -> Json:
 
     typed: Json = map_schemas(schema, change) if types else schema
     return typed
+
+
+def for_parser(tool: Tool) -> Json:
+    """Parsers cast a tagged argument to its schema's type, but follow no reference."""
+    parameters = tool.parameters and _with_referred_types(tool.parameters)
+    return replace(tool, parameters=parameters).for_template()
 
 
 def inlined(schema: Json) -> Json:

@@ -42,6 +42,10 @@ def with_tool_choice(chat: Conversation, mode: ToolChoice, name: str | None = No
             message = "tool_choice needs tools that the caller runs; hosted tools are never called"
             raise RequestError(message, param="tool_choice")
         return chat
+    by_name: dict[str, Tool] = {}
+    for tool in chat.tools:
+        if by_name.setdefault(tool.name, tool) != tool:
+            raise RequestError(f"tools has two named {show(tool.name)}", param="tools")
     if mode is ToolChoice.NAMED:
         return replace(chat, tool_choice=mode, named_tool=_known(chat.tools, name))
     return replace(chat, tool_choice=mode)
@@ -97,5 +101,7 @@ def with_openai_choice(chat: Conversation, fields: Fields) -> tuple[Conversation
         name = flat_name(choice.namespace, choice.name)
         return with_tool_choice(chat, ToolChoice.NAMED, name), sent
     names = {_known(chat.tools, flat_name(each.namespace, each.name)) for each in choice.tools}
-    chat = replace(chat, tools=[tool for tool in chat.tools if tool.name in names])
+    allowed = [tool for tool in chat.tools if tool.name in names]
+    excluded = frozenset(tool.name for tool in chat.tools) - names
+    chat = replace(chat, tools=allowed, excluded_tools=excluded)
     return with_tool_choice(chat, ToolChoice(choice.mode)), sent

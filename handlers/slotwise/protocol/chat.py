@@ -155,6 +155,7 @@ class Conversation:
     tools: abc.Sequence[Tool] = ()
     tool_choice: ToolChoice = ToolChoice.AUTO
     named_tool: str | None = None
+    excluded_tools: frozenset[str] = frozenset()  # the caller has them, but does not allow them now
     prints_tools: bool = True  # false once a message describes them, in the template's place
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True

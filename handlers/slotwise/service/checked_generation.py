@@ -186,7 +186,8 @@ class CheckedGeneration:
         problem = await self._problem(rule, call.arguments)
         if not has_streamed:
             return problem != ""  # where the check cannot tell, the constraint still holds
-        if problem and not may_be_partial:
+        # A parser may have closed the object that the token limit cut off.
+        if problem and not (may_be_partial and self._draft.ends_in_call):
             raise _misfit(call.name, problem)
         return False
 

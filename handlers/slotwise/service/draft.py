@@ -17,6 +17,7 @@ class Draft:
     def __init__(self) -> None:
         self._tokens_released = 0  # up to the last one for which the parser released anything
         self.tokens_before_calls: list[int] = []  # that count, as each call was begun
+        self.ends_in_call = False  # nothing has followed the last call's arguments
         self._held: list[Events] = []
         self._replacements: dict[int, str] = {}  # new arguments, by the index of the call
         self._added_tokens: list[Event] = []
@@ -32,6 +33,9 @@ class Draft:
             self.tokens_before_calls.append(self._tokens_released)
         if len(events) > 1:
             self._tokens_released = len(output.ids)
+        for event in events:
+            if not isinstance(event, Token | Finished):
+                self.ends_in_call = isinstance(event, ToolCallStart | ToolArgumentsDelta)
 
     def hold(self, events: Events) -> None:
         self._held.append(events)

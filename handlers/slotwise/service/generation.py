@@ -176,7 +176,7 @@ class Generation:
 
     def _take_steered(self, step: Step, steering: Steering) -> bool:
         for at, token in enumerate(step.token_ids):
-            if (instead := steering.instead_of(token, self.output)) is not None:
+            if (instead := steering.instead_of(token, self._transcript.awaited_call)) is not None:
                 return self._insert(instead, steering)
             has_switched = steering.follow(token)
             is_last = at == len(step.token_ids) - 1

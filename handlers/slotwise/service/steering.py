@@ -20,10 +20,9 @@ from slotwise.service import resuming
 from slotwise.text.vocabulary import Vocabulary
 
 _BEFORE_ARGUMENTS = re.compile(
-    r'"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\S)'
+    r'"name"\s*:\s*"[^"]+"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\S)'
     # Harmony's header
-    r"|to=(?:functions\.)?([^\s<]+)(?=[\s<])"
-    r"(?:[^<]|<\|(?:channel|constrain)\|>)*<\|message\|>\s*(?=\S)"
+    r"|to=[^\s<]+(?=[\s<])(?:[^<]|<\|(?:channel|constrain)\|>)*<\|message\|>\s*(?=\S)"
 )
 _LONGEST_HEAD = 512
 
@@ -43,24 +42,25 @@ class Steering:
         self.constraint: Constraint | None = None  # a strict call's, or the late one
         self.has_acted = False
 
-    def instead_of(self, token: int, output: Output) -> list[int] | None:
-        """If the token would evade a constraint, return the tokens that lead up to that."""
+    def instead_of(self, token: int, call: str | None) -> list[int] | None:
+        """If the token would evade a constraint, return the tokens that lead up to that.
+
+        `call` is the one whose arguments the parser awaits. Text that only quotes a call has none.
+        """
         if self.constraint or self._arguments.depth:
             return None
         text, late = self._vocabulary.piece(token), self._guidance.late
         if late and late.opening_ids and text in MARKERS and text != self._closing:
             return [*self._guidance.reasoning_end_ids, *late.opening_ids]
-        if not self._guidance.strict_tools or (_is_reasoning(output) and not self._has_reasoned):
-            return None
-        return self._before_strict_arguments(text)
+        strict = self._guidance.strict_tools.get(call) if call else None
+        return self._before_strict_arguments(text, strict) if strict else None
 
-    def _before_strict_arguments(self, text: str) -> list[int] | None:
+    def _before_strict_arguments(self, text: str, strict: Constraint) -> list[int] | None:
         """If the text begins a strict call's arguments, return the tokens of what precedes them."""
         start = len(self._recent)
         heads = _BEFORE_ARGUMENTS.finditer(self._recent + text)
         head = next((each for each in heads if each.end() >= start), None)
-        strict = self._guidance.strict_tools.get(head[1] or head[2]) if head else None
-        if head is None or strict is None:
+        if head is None:
             return None
         before = text[: head.end() - start]
         self.constraint, self.has_acted = strict, True

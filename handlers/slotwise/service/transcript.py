@@ -48,6 +48,10 @@ class Transcript:
         self._stops = StopStrings(rules.stop, rules.include_stop) if rules.stop else None
         self._max_tokens, self._reply_tokens = sequence.max_tokens, admitted.reply_tokens
 
+    @property
+    def awaited_call(self) -> str | None:
+        return self._parser.awaited_call if self._parser else None
+
     def add_token(self, token_id: int, step: Step, position: int) -> Events:
         count = len(self.output.ids) + 1
         if count > self._reply_tokens:

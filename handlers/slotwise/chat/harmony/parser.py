@@ -55,10 +55,11 @@ class HarmonyParser:
 
     def _begin_body(self) -> list[Piece]:
         stray = self._open()
+        if self._part == "call":
+            self._arguments.append("")
+            return [ToolCallStart(None, self._name)]
         # One word is a content type, or a channel that the model has made up.
-        if self._part == "call" or " " not in stray.strip():
-            return []
-        return self._add(stray)
+        return self._add(stray) if " " in stray.strip() else []
 
     def _add(self, text: str) -> list[Piece]:
         if not text:

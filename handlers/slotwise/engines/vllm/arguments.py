@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+from pathlib import Path
 from typing import Any, NoReturn
 
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -38,6 +39,13 @@ def _worker_extension(settings: Settings) -> dict[str, Any]:
     return {"worker_extension_cls": compat.WORKER_EXTENSION}
 
 
+def _core_plugin(settings: Settings) -> dict[str, Any]:
+    """vLLM takes only one, and the operator's comes first."""
+    if "reasoning_parser_plugin" in str(settings.engine_args):
+        return {}
+    return {"reasoning_parser_plugin": Path(__file__).with_name("grammar_backends.py")}
+
+
 def _values(settings: Settings) -> dict[str, Any]:
     values: dict[str, Any] = {
         "model": settings.model,
@@ -61,6 +69,7 @@ def _values(settings: Settings) -> dict[str, Any]:
         **lmcache.prepare(settings, values["tensor_parallel_size"]),
         **(lora.arguments(settings) if settings.enable_lora else {}),
         **_worker_extension(settings),
+        **_core_plugin(settings),
     }
 
 

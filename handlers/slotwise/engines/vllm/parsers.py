@@ -9,6 +9,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.parser import ParserManager
 
 from slotwise.chat.printer import arguments_object
+from slotwise.chat.schemas import for_parser
 from slotwise.common.errors import LoadError, RequestError
 from slotwise.common.types import Json
 from slotwise.engines.base import accepted
@@ -33,9 +34,10 @@ def as_request(chat: Conversation, constraint: Constraint | None, to_render: boo
         if to_render:
             function = call["function"]
             function["arguments"] = json.dumps(arguments_object(function["arguments"]))
+    tools = [tool.for_template() if to_render else for_parser(tool) for tool in chat.tools]
     fields = {
         "messages": messages if to_render else [{"role": "user", "content": ""}],
-        "tools": [tool.for_template() for tool in chat.tools] or None,
+        "tools": tools or None,
         "tool_choice": choice if chat.tools else None,
         "parallel_tool_calls": chat.parallel_tool_calls,
         "add_generation_prompt": chat.add_generation_prompt,

@@ -46,8 +46,9 @@ def given_flags(flags: argparse.Namespace) -> Json:
         for name, value in vars(flags).items()
         if name in defaults and repr(value) != repr(defaults[name])
     }
-    if parser := flags.structured_outputs_config.reasoning_parser:
-        given.setdefault("reasoning_parser", parser)
+    for name in ("reasoning_parser", "reasoning_parser_plugin"):
+        if value := getattr(flags.structured_outputs_config, name):
+            given.setdefault(name, value)
     of_engine = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
     return {**given, "engine_flags": of_engine & given.keys()}
 
