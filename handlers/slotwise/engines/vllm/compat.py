@@ -1,6 +1,7 @@
 """Everything in the serving process that depends on vLLM's private names or on its release.
 
-`worker.py` is the part that runs inside vLLM's worker processes.
+`worker.py` is the part that runs inside vLLM's worker processes, and `grammar_backends.py` the
+part that runs inside its core.
 """
 
 import bisect
