@@ -1,6 +1,7 @@
 """Chats on vLLM's renderer and parsers, beside the other engines'."""
 
 import asyncio
+import copy
 import json
 
 import pytest
@@ -17,6 +18,7 @@ from tests.support.properties import for_all
 from tests.support.scripted import ScriptedEngine
 
 pytestmark = pytest.mark.vllm
+ONLY_194 = {"type": "integer", "multipleOf": 97, "minimum": 100, "maximum": 200}
 
 
 @pytest.mark.parametrize("tool_parser", ["hermes", None])
@@ -127,9 +129,8 @@ async def test_a_tagged_argument_gets_the_type_that_a_reference_gives_it(tiny, t
 @pytest.mark.parametrize("first", ["multiple", pytest.param("tag", marks=pytest.mark.long)])
 async def test_the_first_constraint_does_not_choose_the_library_for_all(tiny, tmp_path, first):
     """Only llguidance applies multipleOf, and only xgrammar takes this form of structural tag."""
-    schema = {"type": "integer", "multipleOf": 97, "minimum": 100, "maximum": 200}
     tag = {"type": "structural_tag", "format": {"type": "const_string", "value": "yes"}}
-    constraints = {"multiple": {"json": schema}, "tag": {"structural_tag": json.dumps(tag)}}
+    constraints = {"multiple": {"json": ONLY_194}, "tag": {"structural_tag": json.dumps(tag)}}
     expected = {"multiple": "194", "tag": "yes"}
 
     async def ask(name):
@@ -139,3 +140,15 @@ async def test_the_first_constraint_does_not_choose_the_library_for_all(tiny, tm
     async with deploy(tmp_path, "vllm", tiny.base, {"a": tiny.a}) as local:
         await ask(first)
         await asyncio.gather(*map(ask, [*constraints] * 2))
+
+
+@pytest.mark.long
+async def test_a_library_that_needs_a_wider_mask_fails_only_its_own_request(tmp_path):
+    base, tokenizer = models.build(tmp_path / "base"), copy.deepcopy(models.byte_tokenizer())
+    tokenizer.add_tokens([f"<extra{number}>" for number in range(64)])
+    tokenizer.save_pretrained(base)
+    async with deploy(tmp_path / "served", "vllm", base, {}) as local:
+        refused = await local.ask(lmi("Hi", 8, guided_json=ONLY_194))
+        served = await local.ask(lmi("Hi", 8, guided_regex="yes"))
+    assert refused.status == 400 and "guided_json" in refused.error
+    assert served.text == "yes"

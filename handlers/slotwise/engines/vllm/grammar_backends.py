@@ -7,38 +7,35 @@ The core imports this file as `reasoning_parser_plugin`, its only hook in that p
 """
 
 import copy
+import math
 from typing import Any
 
 from vllm.v1.structured_output import StructuredOutputManager
 
 _usual = StructuredOutputManager.grammar_init
+_TOKENS_PER_WORD = 32  # of a mask
 
 
-def _compile(manager: Any, request: Any, backend: Any) -> Any:
-    """Return the back end that was used. With None, vLLM makes the one that the request names."""
-    own = copy.copy(manager)
-    # Several threads compile at once, and llguidance's back end keeps the grammar in an attribute.
-    own.backend = copy.copy(backend)
-    _usual(own, request)
-    return own.backend
-
-
-def _mask_shape(backend: Any) -> Any:
-    return backend.allocate_token_bitmask(1).shape
+def _has_usual_mask(manager: Any, backend: Any) -> bool:
+    """All requests share one mask. llguidance wants a wider one if the tokenizer is the larger."""
+    words = math.ceil(manager.vllm_config.model_config.get_vocab_size() / _TOKENS_PER_WORD)
+    return bool(backend.allocate_token_bitmask(1).shape[1] == words)
 
 
 def _grammar_init(manager: Any, request: Any) -> None:
     if request.structured_output_request is None:
         return
     backends = vars(manager).setdefault("slotwise_backends", {})
-    name = request.sampling_params.structured_outputs._backend
-    backend = _compile(manager, request, backends.get(name))
-    if name in backends:
-        return
-    manager.backend = manager.backend or backend  # which makes the mask that all requests share
-    if _mask_shape(backend) != _mask_shape(manager.backend):  # the tokenizer outgrows the model
-        backend = _compile(manager, request, manager.backend)
-    backends[name] = backend
+    chosen = request.sampling_params.structured_outputs
+    own = copy.copy(manager)
+    # Several threads compile at once, and llguidance's back end keeps the grammar in an attribute.
+    own.backend = copy.copy(backends.get(chosen._backend))
+    _usual(own, request)  # which makes the back end if there is none
+    backend = backends.setdefault(chosen._backend, own.backend)
+    if chosen._backend_was_auto and not _has_usual_mask(manager, backend):
+        raise ValueError(f"{chosen._backend} cannot share a mask with xgrammar on this model")
+    manager.backend = manager.backend or backend  # which makes the mask
 
 
-StructuredOutputManager.grammar_init = _grammar_init
+if not hasattr(StructuredOutputManager, "_get_backend"):  # vLLM 0.36 chooses for each request
+    StructuredOutputManager.grammar_init = _grammar_init
