@@ -37,5 +37,5 @@ def _grammar_init(manager: Any, request: Any) -> None:
     manager.backend = manager.backend or backend  # which makes the mask
 
 
-if not hasattr(StructuredOutputManager, "_get_backend"):  # vLLM 0.36 chooses for each request
+if not hasattr(StructuredOutputManager, "_get_backend"):  # from 0.35, vLLM does this itself
     StructuredOutputManager.grammar_init = _grammar_init
