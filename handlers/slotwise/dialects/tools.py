@@ -2,7 +2,7 @@
 
 from collections import abc
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import AliasChoices, AliasPath, Field
 
@@ -20,6 +20,7 @@ MANY = Field(max_length=limits.MESSAGES)
 Effort = Annotated[str, Field(max_length=limits.ID_LENGTH)]
 OBJECTS: Nested[list[Json]] = Nested(Annotated[list[Json], FEW])
 _MODES = one_of("auto", "none", "required")
+_Tool = TypeVar("_Tool")
 
 
 class Function(Shape):
@@ -36,6 +37,12 @@ class Function(Shape):
         return Tool(self.name, self.description, self.parameters, self.strict, self.defer_loading)
 
 
+def add_tool(by_name: dict[str, _Tool], name: str, tool: _Tool) -> None:
+    """The same tool may be sent twice, but two different ones may not share a name."""
+    if by_name.setdefault(name, tool) != tool:
+        raise RequestError(f"tools has two named {show(name)}", param="tools")
+
+
 def with_tool_choice(chat: Conversation, mode: ToolChoice, name: str | None = None) -> Conversation:
     if not chat.tools:
         if mode not in (ToolChoice.AUTO, ToolChoice.NONE):
@@ -44,8 +51,7 @@ def with_tool_choice(chat: Conversation, mode: ToolChoice, name: str | None = No
         return chat
     by_name: dict[str, Tool] = {}
     for tool in chat.tools:
-        if by_name.setdefault(tool.name, tool) != tool:
-            raise RequestError(f"tools has two named {show(tool.name)}", param="tools")
+        add_tool(by_name, tool.name, tool)
     if mode is ToolChoice.NAMED:
         return replace(chat, tool_choice=mode, named_tool=_known(chat.tools, name))
     return replace(chat, tool_choice=mode)

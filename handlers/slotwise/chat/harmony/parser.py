@@ -56,7 +56,7 @@ class HarmonyParser:
     def _begin_body(self) -> list[Piece]:
         stray = self._open()
         if self._part == "call":
-            self._arguments.append("")
+            self._arguments.append("")  # so that `_add` does not announce the call again
             return [ToolCallStart(None, self._name)]
         # One word is a content type, or a channel that the model has made up.
         return self._add(stray) if " " in stray.strip() else []

@@ -3,11 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
-from slotwise.common.errors import RequestError, show
 from slotwise.common.types import Json
 from slotwise.dialects.fields import Fields
 from slotwise.dialects.shapes import ByType, Nested, Shape
-from slotwise.dialects.tools import FEW, OBJECTS, Function, Name, flat_name
+from slotwise.dialects.tools import FEW, OBJECTS, Function, Name, add_tool, flat_name
 from slotwise.protocol.chat import Grammar, Tool
 
 # The types of the tools that OpenAI's own servers run. The model is not told of them.
@@ -105,8 +104,7 @@ def read_tools(fields: Fields) -> tuple[dict[str, Offered], list[Json]]:
             continue
         given = _TOOL.check(f"tools[{index}]", sent, fields.lenient)
         for offered in _flattened(given):
-            if by_name.setdefault(offered.tool.name, offered) != offered:
-                raise RequestError(f"tools has two named {show(offered.tool.name)}", param="tools")
+            add_tool(by_name, offered.tool.name, offered)
         if isinstance(given, Function):
             required = {"description": None, "parameters": None, "strict": None}
             sent = {**required, **sent, "type": "function"}
